@@ -1,0 +1,20 @@
+// Every size limit of the library. An op refuses a larger value before it starts any work.
+#pragma once
+
+#include <cstdint>
+
+namespace octavo::limits {
+
+/// Requests in one attention batch.
+inline constexpr int kMaxRequests = 1 << 16;
+/// Query heads.
+inline constexpr int kMaxHeads = 1 << 10;
+/// Attention head sizes are the multiples of kHeadDimStep up to kMaxHeadDim.
+inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kHeadDimStep = 8;
+/// Keys of one request, and tokens of one page.
+inline constexpr int kMaxSequenceLength = 1 << 28;
+/// Query rows of one attention batch, times its query heads.
+inline constexpr int64_t kMaxQueryVectors = 1 << 30;
+
+}  // namespace octavo::limits

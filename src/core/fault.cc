@@ -1,0 +1,41 @@
+#include "core/fault.h"
+
+#include <string>
+
+#include "octavo/error.h"
+
+namespace octavo {
+namespace {
+
+struct Words {
+  const char* item;
+  const char* quantity;
+};
+
+Words words_for(FaultKind kind) {
+  switch (kind) {
+    case FaultKind::kQueryOffset: return {"request", "its offset in qo_indptr"};
+    case FaultKind::kQueryLength: return {"request", "its number of queries"};
+    case FaultKind::kQueryRows: return {"request", "the end of its rows in q"};
+    case FaultKind::kKvOffset: return {"request", "its offset in kv_indptr"};
+    case FaultKind::kKvLength: return {"request", "its KV length"};
+    case FaultKind::kLastPageLength: return {"request", "the length of its last page"};
+    case FaultKind::kTableIndex: return {"request", "its place in page_table"};
+    case FaultKind::kPageId: return {"request", "each page id"};
+  }
+  return {"item", "its value"};
+}
+
+}  // namespace
+
+void throw_fault(const FaultRecord& record) {
+  const Fault& fault = record.first;
+  const Words words = words_for(fault.kind);
+  std::string text = std::string(record.op) + ": " + words.item + " " + std::to_string(fault.item) +
+                     ": " + words.quantity + " must be from " + std::to_string(fault.low) + " to " +
+                     std::to_string(fault.high) + ", got " + std::to_string(fault.found);
+  if (record.count > 1) text += " (the first of " + std::to_string(record.count) + " faults)";
+  throw Error(Error::Kind::kValue, text);
+}
+
+}  // namespace octavo

@@ -1,0 +1,47 @@
+// The host's dealings with GPUs. Needs no CUDA header; cuda/gpu.cu implements it, and in a CPU-only
+// build no_gpu.cc does.
+#pragma once
+
+#include <cstdint>
+
+#include "core/fault.h"
+#include "octavo/tensor.h"
+
+namespace octavo::gpu {
+
+// Guard each call of a CUDA launcher with `if constexpr (gpu::kBuilt)`.
+inline constexpr bool kBuilt = OCTAVO_WITH_CUDA != 0;
+
+inline constexpr int kMaxDevices = 64;
+
+struct Facts {
+  int compute_capability = 0;
+  int num_sms = 0;
+  int max_smem_bytes = 0;  // Per block, opted in.
+};
+
+// Cached. Throws if the build or the machine has no such GPU.
+const Facts& facts(int device);
+
+// Makes a GPU current until the end of the scope. Throws in a CPU-only build.
+class Scope {
+ public:
+  explicit Scope(Device device);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  [[maybe_unused]] int previous_ = -1;
+};
+
+bool is_capturing(Stream stream);
+
+// Where kernels report faults. Owner 0 is every op that keeps no state. Call inside a Scope.
+FaultSink fault_sink(const char* op, uint32_t owner = 0);
+// Whether a fault of this owner has arrived. Does not wait.
+bool has_fault(uint32_t owner);
+// Throws and forgets that fault.
+[[noreturn]] void throw_fault_of(uint32_t owner);
+
+}  // namespace octavo::gpu

@@ -1,0 +1,58 @@
+#include "core/kv_view.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace octavo {
+namespace {
+
+// Returns [pages, tokens, heads, dim].
+Tensor canonical(Tensor side, KvLayout layout, bool paged) {
+  if (paged && side.rank == 3) return side.unsqueeze(1);
+  if (!paged) side = side.unsqueeze(0);
+  if (layout == KvLayout::kHND) {
+    std::swap(side.shape[1], side.shape[2]);
+    std::swap(side.strides[1], side.strides[2]);
+  }
+  return side;
+}
+
+// An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
+KvPlane plane_of(const Tensor& side) {
+  const auto stride = [&](int axis) {
+    return side.shape[axis] > 1 ? side.strides[axis] * element_bytes(side.dtype) : 0;
+  };
+  return {static_cast<char*>(side.data), stride(0), stride(1), stride(2)};
+}
+
+void check_pair(const Checker& check, const Tensor& k, const Tensor& v, bool paged) {
+  check.on_device("v", v);
+  check.dtype("v", v, {k.dtype});
+  if (k.rank != 3 && !(paged && k.rank == 4)) {
+    check.fail("k", paged ? "have 4 axes, or 3 for pages of 1" : "have 3 axes",
+               "shape " + shape_text(k));
+  }
+  if (v.rank != k.rank || !std::equal(k.shape.begin(), k.shape.begin() + k.rank, v.shape.begin())) {
+    check.fail("v", "have the shape of k, " + shape_text(k), shape_text(v));
+  }
+  check.dense_last_axis("v", v);
+}
+
+}  // namespace
+
+KvView view_kv(const Checker& check, const KvCache& cache, bool paged) {
+  check.on_device("k", cache.k);
+  check.dense_last_axis("k", cache.k);
+  const bool joint = paged && !cache.v.present();
+  if (!joint) {
+    check_pair(check, cache.k, cache.v, paged);
+  } else if ((cache.k.rank != 4 && cache.k.rank != 5) || cache.k.shape[1] != 2) {
+    check.fail("a cache that holds both k and v", "have shape [pages, 2, ...] with 4 or 5 axes",
+               shape_text(cache.k));
+  }
+  const Tensor k = canonical(joint ? cache.k.select(1, 0) : cache.k, cache.layout, paged);
+  const Tensor v = canonical(joint ? cache.k.select(1, 1) : cache.v, cache.layout, paged);
+  return {plane_of(k), plane_of(v), k.shape[0], k.shape[1], k.shape[2], k.shape[3], k.dtype};
+}
+
+}  // namespace octavo
