@@ -1,0 +1,89 @@
+// Vector exponentials and lane reductions, for any float tag `d`. Include after hwy/highway.h.
+#if defined(OCTAVO_SIMD_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OCTAVO_SIMD_MATH_INL_H
+#undef OCTAVO_SIMD_MATH_INL_H
+#else
+#define OCTAVO_SIMD_MATH_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "core/portable.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace octavo::simd::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+namespace detail {
+
+// Adding this rounds a float to an integer n, and leaves n + 127 in the low bits of the sum.
+inline constexpr float kRounder = 0x1.8p23F + 127;
+
+// 2^(n + fraction), for |fraction| <= 0.5 and biased = n + kRounder with n from -127 to 128, which
+// stand for 0 and infinity. The polynomial minimises the largest relative error.
+template <class D>
+HWY_INLINE hn::Vec<D> exp2_of_parts(D d, hn::Vec<D> biased, hn::Vec<D> fraction) {
+  auto sum = hn::MulAdd(hn::Set(d, 1.32647271e-03F), fraction, hn::Set(d, 9.67151286e-03F));
+  sum = hn::MulAdd(sum, fraction, hn::Set(d, 5.55073375e-02F));
+  sum = hn::MulAdd(sum, fraction, hn::Set(d, 2.40222421e-01F));
+  sum = hn::MulAdd(sum, fraction, hn::Set(d, 6.93146978e-01F));
+  sum = hn::MulAdd(sum, fraction, hn::Set(d, 1.0F));
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<D>{}, biased));
+  return hn::Mul(sum, hn::BitCast(d, power));
+}
+
+// Unlike Min and Max, keeps NaN on every target.
+template <class D>
+HWY_INLINE hn::Vec<D> clamp(D d, hn::Vec<D> x, float low, float high) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // These instructions give their second operand when either is NaN.
+  return hn::Min(hn::Set(d, high), hn::Max(hn::Set(d, low), x));
+#else
+  x = hn::IfThenElse(hn::Lt(x, hn::Set(d, low)), hn::Set(d, low), x);
+  return hn::IfThenElse(hn::Gt(x, hn::Set(d, high)), hn::Set(d, high), x);
+#endif
+}
+
+}  // namespace detail
+
+// 2^x within a relative 3e-7. Exactly 1 at 0; exactly 0 below -126.5, -inf included; infinite above
+// 127.5; NaN for NaN.
+template <class D>
+HWY_INLINE hn::Vec<D> exp2(D d, hn::Vec<D> x) {
+  const auto rounder = hn::Set(d, detail::kRounder);
+  x = detail::clamp(d, x, -127.0F, 128.0F);
+  const auto biased = hn::Add(x, rounder);
+  return detail::exp2_of_parts(d, biased, hn::Sub(x, hn::Sub(biased, rounder)));
+}
+
+// e^x, as accurate as exp2. Exactly 0 below -87.7; infinite above 88.4.
+template <class D>
+HWY_INLINE hn::Vec<D> exp(D d, hn::Vec<D> x) {
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  constexpr float kLn2High = 0.693359375F;
+  constexpr float kLn2Low = -2.12194440e-4F;
+  const auto rounder = hn::Set(d, detail::kRounder);
+  const auto log2e = hn::Set(d, kLog2E);
+  x = detail::clamp(d, x, -127 * kLn2, 128 * kLn2);
+  const auto biased = hn::MulAdd(x, log2e, rounder);
+  const auto n = hn::Sub(biased, rounder);
+  const auto rest =
+      hn::NegMulAdd(n, hn::Set(d, kLn2Low), hn::NegMulAdd(n, hn::Set(d, kLn2High), x));
+  return detail::exp2_of_parts(d, biased, hn::Mul(rest, log2e));
+}
+
+template <class D>
+HWY_INLINE float sum_of_lanes(D d, hn::Vec<D> x) {
+  return hn::GetLane(hn::SumOfLanes(d, x));
+}
+
+template <class D>
+HWY_INLINE float max_of_lanes(D d, hn::Vec<D> x) {
+  return hn::GetLane(hn::MaxOfLanes(d, x));
+}
+
+}  // namespace octavo::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
