@@ -1,0 +1,1 @@
+"""`octavo bench`: checks and times fixed workloads against floors, targets and peers."""

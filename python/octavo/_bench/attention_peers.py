@@ -1,0 +1,143 @@
+"""Other libraries on an attention row's inputs. Those that have no pages get unpaged copies."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from .attention_batch import Batch
+from .row import Unavailable, import_flashinfer
+from .timing import Call
+
+
+def peers_for(batch: Batch) -> dict[str, Callable[[], Call]]:
+    if batch.device.type == "cpu":
+        return {"torch": lambda: _sdpa(batch, "FLASH_ATTENTION")}
+    return {
+        "torch/sdpa": lambda: _sdpa(batch, "FLASH_ATTENTION"),
+        "torch/varlen": lambda: _varlen(batch),
+        "cudnn": lambda: _sdpa(batch, "CUDNN_ATTENTION"),
+        "flashinfer/decode": lambda: flashinfer_decoder(batch, ours=False)[1],
+        "flashinfer/fa2": lambda: flashinfer_prefill(batch, "fa2"),
+        "flashinfer/fa3": lambda: flashinfer_prefill(batch, "fa3"),
+        "flashinfer/mixed": lambda: _flashinfer_mixed(batch),
+        "fa3": lambda: _fa3(batch),
+    }
+
+
+def _unpaged(batch: Batch, caches: list[torch.Tensor]) -> list[torch.Tensor]:
+    requests = range(len(batch.shape.kv_lens))
+    return [torch.cat([batch.tokens(cache, r) for r in requests]) for cache in caches]
+
+
+def _fits_sdpa(batch: Batch) -> bool:
+    q_lens, kv_lens = batch.shape.q_lens, batch.shape.kv_lens
+    return len(set(q_lens)) == len(set(kv_lens)) == 1 and q_lens[0] in (1, kv_lens[0])
+
+
+def _sdpa(batch: Batch, backend: str) -> Call:
+    if not _fits_sdpa(batch):
+        raise Unavailable("needs equal lengths and a square mask or none")
+    shape = batch.shape
+    requests, decode = len(shape.q_lens), shape.q_lens[0] == 1
+
+    def heads_first(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [x.view(requests, -1, *x.shape[1:]).transpose(1, 2).contiguous() for x in tensors]
+
+    # A decode is faster with each group of heads folded into query rows.
+    folded = [q.view(requests, shape.num_kv_heads, -1, shape.head_dim) for q in batch.q]
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+            out = scaled_dot_product_attention(q, k, v, is_causal=not decode, enable_gqa=not decode)
+        return out if decode else out.transpose(1, 2)
+
+    keys, values = (heads_first(_unpaged(batch, cache)) for cache in (batch.k, batch.v))
+    return batch.rotate(attend, folded if decode else heads_first(batch.q), keys, values)
+
+
+def _varlen(batch: Batch) -> Call:
+    if _fits_sdpa(batch):
+        raise Unavailable("SDPA covers it")
+    attend = functools.partial(
+        importlib.import_module("torch.nn.attention.varlen").varlen_attn,
+        cu_seq_q=batch.qo_indptr,
+        cu_seq_k=batch.token_indptr,
+        max_q=max(batch.shape.q_lens),
+        max_k=max(batch.shape.kv_lens),
+        window_size=(-1, 0),
+    )
+    return batch.rotate(attend, batch.q, _unpaged(batch, batch.k), _unpaged(batch, batch.v))
+
+
+def _workspace(batch: Batch) -> torch.Tensor:
+    return torch.zeros(256 << 20, dtype=torch.uint8, device=batch.device)
+
+
+def flashinfer_decoder(batch: Batch, *, ours: bool) -> tuple[Call, Call]:
+    """`plan` and `run` of the decode wrapper, planned once."""
+    shape = batch.shape
+    if max(shape.q_lens) > 1:
+        raise Unavailable("not a decode")
+    wrapper = import_flashinfer(ours=ours).BatchDecodeWithPagedKVCacheWrapper(
+        _workspace(batch), "NHD", use_tensor_cores=True
+    )
+    table = batch.page_indptr, batch.page_ids, batch.last_page_lens
+    sizes = shape.num_qo_heads, shape.num_kv_heads, shape.head_dim, shape.page_size
+
+    def plan(_: int) -> None:
+        wrapper.plan(*table, *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
+
+    plan(0)
+    return plan, batch.rotate(lambda q, k, v, out: wrapper.run(q, (k, v), out=out))
+
+
+def flashinfer_prefill(batch: Batch, backend: str, *, ours: bool = False) -> Call:
+    flashinfer = import_flashinfer(ours=ours)
+    shape = batch.shape
+    heads = shape.num_qo_heads, shape.num_kv_heads, shape.head_dim
+    options = {"causal": True, "q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
+    if not shape.page_size:
+        ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(batch), backend=backend)
+        ragged.plan(batch.qo_indptr, batch.token_indptr, *heads, **options)
+        return batch.rotate(lambda q, k, v, out: ragged.run(q, k, v, out=out))
+    paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(batch), backend=backend)
+    table = batch.page_indptr, batch.page_ids, batch.last_page_lens
+    paged.plan(batch.qo_indptr, *table, *heads, shape.page_size, **options)
+    return batch.rotate(lambda q, k, v, out: paged.run(q, (k, v), out=out))
+
+
+def _flashinfer_mixed(batch: Batch) -> Call:
+    shape = batch.shape
+    if not shape.page_size:
+        raise Unavailable("needs pages")
+    wrapper = import_flashinfer(ours=False).BatchAttention("NHD")
+    table = batch.page_indptr, batch.page_ids, batch.kv_lens
+    sizes = shape.num_qo_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim, shape.page_size
+    dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
+    wrapper.plan(batch.qo_indptr, *table, *sizes, causal=True, **dtypes)
+    return batch.rotate(lambda q, k, v, out: wrapper.run(q, (k, v), out=out)[0])
+
+
+def _fa3(batch: Batch) -> Call:
+    fa3 = importlib.import_module("flash_attn_interface")
+    shape = batch.shape
+    if shape.page_size:
+        attend = functools.partial(
+            fa3.flash_attn_with_kvcache,
+            cache_seqlens=batch.kv_lens,
+            page_table=batch.page_table,
+            num_splits=0,
+        )
+    else:
+        attend = functools.partial(
+            fa3.flash_attn_varlen_func,
+            cu_seqlens_k=batch.token_indptr,
+            max_seqlen_k=max(shape.kv_lens),
+        )
+    queries = {"cu_seqlens_q": batch.qo_indptr, "max_seqlen_q": max(shape.q_lens)}
+    return batch.rotate(lambda q, k, v, _: attend(q, k, v, causal=True, **queries))
