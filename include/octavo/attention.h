@@ -28,7 +28,7 @@ struct AttentionSpec {
 ///   dense table  page_table [requests, pages], kv_lens
 ///   CSR table    page_table [pages], kv_indptr, and kv_lens or last_page_lens
 ///   ragged       kv_indptr in tokens, and optionally kv_lens
-///   one request  nothing: it owns all the ragged keys of each run
+///   one request  nothing: it owns all the ragged keys (`attend` only)
 struct AttentionBatch {
   Tensor qo_indptr;  ///< [requests + 1], from 0. Absent: each request has `query_len` rows.
   int query_len = 1;
@@ -61,7 +61,8 @@ class Attention {
   Attention(const AttentionSpec& spec, Device device);
 
   size_t state_bytes() const;
-  /// The most scratch that a run can use. With less, a plan makes fewer splits.
+  /// The most scratch that a run can use. With less, a plan makes fewer splits. The first plan
+  /// settles how much is used, and later calls must bring as much.
   size_t scratch_bytes() const;
 
   /// Snapshots the lengths and cuts the batch into work. Host tensors are consumed before this
@@ -75,8 +76,6 @@ class Attention {
            Stream stream = nullptr) const;
 
  private:
-  friend struct AttentionDriver;
-
   // What the host knows of the last plan.
   struct Facts {
     int64_t num_rows = -1;  // -1: only the device knows.

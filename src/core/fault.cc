@@ -16,7 +16,7 @@ Words words_for(FaultKind kind) {
   switch (kind) {
     case FaultKind::kQueryOffset: return {"request", "its offset in qo_indptr"};
     case FaultKind::kQueryLength: return {"request", "its number of queries"};
-    case FaultKind::kQueryRows: return {"request", "the end of its rows in q"};
+    case FaultKind::kQueryRows: return {"request", "the rows that the plan needs of q"};
     case FaultKind::kKvOffset: return {"request", "its offset in kv_indptr"};
     case FaultKind::kKvLength: return {"request", "its KV length"};
     case FaultKind::kLastPageLength: return {"request", "the length of its last page"};

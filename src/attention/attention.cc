@@ -1,0 +1,236 @@
+// The public calls: checks first, then the back end.
+#include "octavo/attention.h"
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+#include <optional>
+#include <type_traits>
+
+#include "attention/backends.h"
+#include "attention/checks.h"
+#include "attention/layout.h"
+#include "core/gpu.h"
+#include "core/parallel.h"
+#include "octavo/limits.h"
+#include "simd/dispatch.h"
+
+namespace octavo {
+namespace {
+
+using attention::CheckedBatch;
+using attention::Layout;
+using attention::RunParams;
+using attention::cuda::Kinds;
+
+static_assert(std::is_trivially_copyable_v<Attention>);
+
+int workers_of(Device device) {
+  return device.is_cuda() ? gpu::facts(device.index).num_sms : num_threads();
+}
+
+// The state and the part of the scratch that is used.
+struct Memory {
+  void* state;
+  void* scratch;
+  size_t scratch_bytes;
+};
+
+// Everything about a call but the batch and the tensors.
+struct Site {
+  const Checker& check;
+  const Layout& layout;
+  Memory memory;
+  uint32_t fault_owner;
+  Stream stream;
+};
+
+void refuse_host_lengths(const Checker& check, const CheckedBatch& batch) {
+  const auto& [qo_indptr, kv_indptr, counts] = batch.on_host;
+  if (!qo_indptr && !kv_indptr && !counts) return;
+  const char* name = batch.lengths.kv_lens.present ? "kv_lens" : "last_page_lens";
+  if (kv_indptr) name = "kv_indptr";
+  if (qo_indptr) name = "qo_indptr";
+  check.fail(name, "be on " + device_text(check.device()) + " under graph capture", "cpu");
+}
+
+// On a GPU, call inside a gpu::Scope.
+void start_plan(const Site& site, const CheckedBatch& batch, bool causal) {
+  attention::PlanParams params{site.layout.geometry(),
+                               site.layout.resources(site.memory.scratch_bytes),
+                               batch.lengths,
+                               site.layout.view(site.memory.state),
+                               {},
+                               causal};
+  if (!site.check.device().is_cuda()) {
+    HostFaults faults(site.check.op());
+    params.faults = faults.sink();
+    attention::cpu::plan(params);
+    faults.throw_if_any();
+  } else if constexpr (gpu::kBuilt) {
+    params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
+    attention::cuda::plan(params, batch.on_host, site.stream);
+  }
+}
+
+// On a GPU, call inside a gpu::Scope.
+void start_run(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds) {
+  params.plan = site.layout.view(site.memory.state);
+  params.num_teams = site.layout.num_teams();
+  params.decode_partials = site.layout.decode_partials(site.memory.scratch);
+  params.prefill_partials =
+      site.layout.prefill_partials(site.memory.scratch, site.memory.scratch_bytes);
+  if (!site.check.device().is_cuda()) {
+    HostFaults faults(site.check.op());
+    params.faults = faults.sink();
+    attention::cpu::run(params);
+    faults.throw_if_any();
+  } else if constexpr (gpu::kBuilt) {
+    params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
+    kinds.prefill &= site.layout.may_prefill();
+    attention::cuda::run(params, kinds, site.stream);
+  }
+}
+
+std::optional<gpu::Scope> enter(Device device) {
+  return device.is_cuda() ? std::optional<gpu::Scope>(std::in_place, device) : std::nullopt;
+}
+
+AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const Tensor& q,
+                      const KvView& kv, int max_query_len) {
+  const auto narrow = [](int64_t value) {
+    return static_cast<int>(std::min<int64_t>(value, std::numeric_limits<int>::max()));
+  };
+  const int64_t requests = attention::count_requests(batch);
+  check.range("the number of requests", requests, 0, limits::kMaxRequests);
+  const bool paged = batch.page_table.present();
+  if (paged) check.range("the tokens of a page", kv.page_size, 1, limits::kMaxSequenceLength);
+  const AttentionSpec spec{narrow(q.shape[1]), narrow(kv.num_heads),
+                           narrow(q.shape[2]), paged ? narrow(kv.page_size) : 0,
+                           narrow(requests),   max_query_len};
+  attention::check_spec(check, spec);
+  return spec;
+}
+
+}  // namespace
+
+Attention::Attention(const AttentionSpec& spec, Device device) : spec_(spec), device_(device) {
+  static std::atomic<uint32_t> owners{0};
+  attention::check_spec(Checker("Attention", device), spec);
+  num_workers_ = workers_of(device);
+  fault_owner_ = ++owners;
+}
+
+size_t Attention::state_bytes() const {
+  return Layout(spec_, device_.type, num_workers_).state_bytes();
+}
+
+size_t Attention::scratch_bytes() const {
+  return Layout(spec_, device_.type, num_workers_).scratch_bytes();
+}
+
+void Attention::plan(const Tensor& state, const Tensor& scratch, const AttentionBatch& batch,
+                     Stream stream) {
+  const Checker check("Attention.plan", device_);
+  const Layout layout(spec_, device_.type, num_workers_);
+  attention::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  const size_t offered = attention::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
+  const size_t used =
+      facts_.planned ? facts_.scratch_bytes : std::min(offered, layout.scratch_bytes());
+  const CheckedBatch checked = attention::check_batch(check, spec_, layout.geometry(), batch, -1);
+
+  const auto scope = enter(device_);
+  const bool capturing = device_.is_cuda() && gpu::is_capturing(stream);
+  if (capturing) {
+    refuse_host_lengths(check, checked);
+  } else if (gpu::has_fault(fault_owner_)) {
+    gpu::throw_fault_of(fault_owner_);
+  }
+  start_plan({check, layout, {state.data, scratch.data, used}, fault_owner_, stream}, checked,
+             batch.causal);
+  facts_ = {checked.num_rows,
+            checked.num_keys,
+            static_cast<int64_t>(used),
+            checked.lengths.num_requests,
+            batch.page_table.rank,
+            true,
+            facts_.captured || capturing,
+            checked.kinds.decode,
+            checked.kinds.prefill};
+}
+
+void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionArgs& args,
+                    Stream stream) const {
+  const Checker check("Attention.run", device_);
+  if (!facts_.planned) check.fail("plan", "be called first", "no plan");
+  const Layout layout(spec_, device_.type, num_workers_);
+  attention::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  attention::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
+  const attention::Needs needs = facts_.captured
+                                     ? attention::Needs{-1, -1, 0, facts_.table_rank}
+                                     : attention::Needs{facts_.num_rows, facts_.num_keys,
+                                                        facts_.num_requests, facts_.table_rank};
+  RunParams params =
+      attention::check_run(check, spec_, layout.geometry(), needs, args, args.page_table);
+
+  const auto scope = enter(device_);
+  Kinds kinds{facts_.may_decode, facts_.may_prefill};
+  // A captured run must serve any later plan, so it cannot leave out a kernel that this one spares.
+  const bool spares = !kinds.decode || (!kinds.prefill && layout.may_prefill());
+  if (spares && device_.is_cuda() && (facts_.captured || gpu::is_capturing(stream))) kinds = {};
+  const Memory memory{state.data, scratch.data, static_cast<size_t>(facts_.scratch_bytes)};
+  start_run({check, layout, memory, fault_owner_, stream}, params, kinds);
+}
+
+void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
+            int max_query_len, Stream stream) {
+  const Device device = args.q.device;
+  const Checker check("attend", device);
+  check.shape("q", args.q, {kAny, kAny, kAny});
+  check.absent("the page table of the arguments", args.page_table, "in favour of the batch's");
+  const KvView kv = view_kv(check, args.kv, batch.page_table.present());
+  AttentionSpec spec = spec_of(check, batch, args.q, kv, max_query_len);
+
+  AttentionBatch shared = batch;
+  if (!batch.qo_indptr.present()) {
+    const int64_t rows = args.q.shape[0];
+    check.range("the rows of q", rows, 0, limits::kMaxQueryVectors / spec.num_qo_heads);
+    if (batch.query_len == 0 && spec.max_requests > 0) {
+      if (rows % spec.max_requests != 0) {
+        check.fail("the rows of q",
+                   "divide among " + std::to_string(spec.max_requests) + " requests",
+                   std::to_string(rows));
+      }
+      shared.query_len = static_cast<int>(rows / spec.max_requests);
+    }
+    if (max_query_len == 0) spec.max_query_len = std::max(shared.query_len, 1);
+  }
+
+  const Layout layout(spec, device.type, workers_of(device));
+  const size_t state_bytes = layout.state_bytes();
+  const size_t bytes =
+      attention::check_bytes(check, "scratch", scratch, static_cast<int64_t>(state_bytes));
+  const CheckedBatch checked =
+      attention::check_batch(check, spec, layout.geometry(), shared, kv.page_size);
+  const attention::Needs needs{checked.num_rows, checked.num_keys, spec.max_requests,
+                               batch.page_table.rank};
+  RunParams params =
+      attention::check_run(check, spec, layout.geometry(), needs, args, batch.page_table);
+
+  const auto scope = enter(device);
+  if (device.is_cuda() && gpu::is_capturing(stream)) refuse_host_lengths(check, checked);
+  const Memory memory{scratch.data, static_cast<char*>(scratch.data) + state_bytes,
+                      bytes - state_bytes};
+  const Site site{check, layout, memory, 0, stream};
+  start_plan(site, checked, batch.causal);
+  start_run(site, params, checked.kinds);
+}
+
+std::string attention_kernels(Device device) {
+  if (!device.is_cuda()) return std::string("Highway ") + simd::target_name();
+  gpu::facts(device.index);  // Throws if there is no such GPU.
+  if constexpr (gpu::kBuilt) return attention::cuda::kernel_names(device.index);
+  return {};
+}
+
+}  // namespace octavo

@@ -1,0 +1,36 @@
+// What each back end offers to attention.cc.
+#pragma once
+
+#include <string>
+
+#include "attention/planner.h"
+#include "attention/run_params.h"
+#include "octavo/tensor.h"
+
+namespace octavo::attention {
+
+namespace cpu {
+void plan(const PlanParams& params);
+void run(const RunParams& params);
+}  // namespace cpu
+
+namespace cuda {
+// Which of a batch's length arrays lie on the host.
+struct OnHost {
+  bool qo_indptr = false;
+  bool kv_indptr = false;
+  bool counts = false;  // kv_lens or last_page_lens.
+};
+
+// Which kinds of work the plan may hold.
+struct Kinds {
+  bool decode = true;
+  bool prefill = true;
+};
+
+void plan(const PlanParams& params, OnHost on_host, Stream stream);
+void run(const RunParams& params, Kinds kinds, Stream stream);
+std::string kernel_names(int device);
+}  // namespace cuda
+
+}  // namespace octavo::attention

@@ -1,0 +1,24 @@
+// The GPU kernels of a run.
+#pragma once
+
+#include "attention/run_params.h"
+#include "octavo/tensor.h"
+
+namespace octavo::attention::cuda {
+
+// A kernel's place among the launches of one run.
+struct Turn {
+  // The first one waits for earlier work, lets the second start, and fills the padding rows. The
+  // second runs beside it, and waits for it only before leaving.
+  bool first = true;
+  Stream stream = nullptr;
+};
+
+// Decode work. Needs 16-byte alignment.
+void launch_decode(const RunParams& params, Turn turn);
+// Prefill work on Hopper. Needs 16-byte alignment.
+void launch_prefill_sm90(const RunParams& params, Turn turn);
+// Prefill work, and decode work too if it is first: any alignment and any GPU, but slow.
+void launch_generic(const RunParams& params, Turn turn);
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,121 @@
+#include "attention/layout.h"
+
+#include <algorithm>
+
+namespace octavo::attention {
+namespace {
+
+constexpr size_t kAlignment = 128;
+constexpr int kPrefillSlotsPerWorker = 3;
+// A CPU thread runs a whole team. Several for each let fast threads take over from slow ones.
+constexpr int kTeamsPerThread = 4;
+
+Geometry geometry_of(const AttentionSpec& spec) {
+  Geometry geometry{};
+  geometry.num_qo_heads = spec.num_qo_heads;
+  geometry.head_dim = spec.head_dim;
+  geometry.tile_dim = round_up(spec.head_dim, 64);
+  geometry.page_size = spec.page_size;
+  geometry.group = spec.num_qo_heads / spec.num_kv_heads;
+  geometry.pack = ceil_div(geometry.group, ceil_div(geometry.group, kDecodeRows));
+  geometry.packs_per_kv_head = ceil_div(geometry.group, geometry.pack);
+  geometry.num_packs = spec.num_kv_heads * geometry.packs_per_kv_head;
+  geometry.team_size = kMaxTeamSize;
+  while (geometry.num_packs % geometry.team_size != 0) --geometry.team_size;
+  geometry.tile_tokens = kPrefillRows / geometry.pack;
+  return geometry;
+}
+
+char* aligned(void* address) {
+  return static_cast<char*>(address) + (-reinterpret_cast<uintptr_t>(address) & (kAlignment - 1));
+}
+
+}  // namespace
+
+// Hands out consecutive arrays. Without a base it only counts.
+class Layout::Carver {
+ public:
+  explicit Carver(char* base) : base_(base) {}
+
+  template <class T>
+  T* take(size_t count) {
+    T* array = base_ != nullptr ? reinterpret_cast<T*>(base_ + used_) : nullptr;
+    used_ += round_up(count * sizeof(T), kAlignment);
+    return array;
+  }
+  size_t used() const { return used_; }
+
+ private:
+  char* base_;
+  size_t used_ = 0;
+};
+
+Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers)
+    : geometry_(geometry_of(spec)),
+      max_requests_(spec.max_requests),
+      num_workers_(num_workers),
+      num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1)
+                                             : num_workers * kTeamsPerThread),
+      max_prefill_slots_(spec.max_query_len > 0 && geometry_.is_decode(spec.max_query_len)
+                             ? 0
+                             : kPrefillSlotsPerWorker * num_workers),
+      on_gpu_(device == DeviceType::kCuda) {}
+
+PlanView Layout::carve(Carver& carver) const {
+  const size_t requests = max_requests_;
+  const size_t teams = num_teams_;
+  const size_t units = requests * (geometry_.num_packs / geometry_.team_size);
+  return {carver.take<PlanHeader>(1),
+          carver.take<Request>(requests),
+          carver.take<Segment>(teams),
+          carver.take<Segment>(units + teams),
+          carver.take<PrefillEntry>(requests),
+          carver.take<uint32_t>(teams * geometry_.team_size),
+          carver.take<uint32_t>(size_t{kCountersPerItem} * max_prefill_slots_),
+          carver.take<Pending>(requests),
+          carver.take<Pending>(requests),
+          carver.take<int32_t>(3 * requests + 2)};
+}
+
+size_t Layout::state_bytes() const {
+  Carver counter(nullptr);
+  carve(counter);
+  return counter.used() + kAlignment;
+}
+
+PlanView Layout::view(void* state) const {
+  Carver carver(aligned(state));
+  return carve(carver);
+}
+
+size_t Layout::team_bytes() const {
+  return sizeof(float) * 2 * geometry_.team_size * geometry_.partial_floats(kDecodeRows);
+}
+
+size_t Layout::prefill_slot_bytes() const {
+  return sizeof(float) * geometry_.partial_floats(kPrefillRows);
+}
+
+size_t Layout::scratch_bytes() const {
+  return num_teams_ * team_bytes() + max_prefill_slots_ * prefill_slot_bytes() + kAlignment;
+}
+
+Resources Layout::resources(size_t scratch_bytes) const {
+  const size_t usable = scratch_bytes - std::min(scratch_bytes, kAlignment);
+  const size_t split_teams = std::min<size_t>(usable / team_bytes(), num_teams_);
+  const size_t slots = std::min<size_t>(
+      (usable - split_teams * team_bytes()) / prefill_slot_bytes(), max_prefill_slots_);
+  return {num_teams_,         num_workers_, static_cast<int>(split_teams), static_cast<int>(slots),
+          max_prefill_slots_, on_gpu_};
+}
+
+float* Layout::decode_partials(void* scratch) const {
+  return reinterpret_cast<float*>(aligned(scratch));
+}
+
+float* Layout::prefill_partials(void* scratch, size_t scratch_bytes) const {
+  return reinterpret_cast<float*>(aligned(scratch) +
+                                  resources(scratch_bytes).split_teams * team_bytes());
+}
+
+}  // namespace octavo::attention

@@ -1,0 +1,45 @@
+// Sizes and addresses that follow from an AttentionSpec and the number of workers alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/planner.h"
+#include "attention/work.h"
+#include "octavo/attention.h"
+
+namespace octavo::attention {
+
+// State and scratch may have any alignment: their sizes allow for rounding the address up.
+class Layout {
+ public:
+  Layout(const AttentionSpec& spec, DeviceType device, int num_workers);
+
+  const Geometry& geometry() const { return geometry_; }
+  int num_teams() const { return num_teams_; }
+  // Whether the spec lets any request be a prefill.
+  bool may_prefill() const { return max_prefill_slots_ > 0; }
+
+  size_t state_bytes() const;
+  PlanView view(void* state) const;
+
+  size_t scratch_bytes() const;
+  Resources resources(size_t scratch_bytes) const;
+  float* decode_partials(void* scratch) const;
+  float* prefill_partials(void* scratch, size_t scratch_bytes) const;
+
+ private:
+  class Carver;
+  PlanView carve(Carver& carver) const;
+  size_t team_bytes() const;
+  size_t prefill_slot_bytes() const;
+
+  Geometry geometry_;
+  int max_requests_;
+  int num_workers_;
+  int num_teams_;
+  int max_prefill_slots_;
+  bool on_gpu_;
+};
+
+}  // namespace octavo::attention
