@@ -16,5 +16,7 @@ inline constexpr int kHeadDimStep = 8;
 inline constexpr int kMaxSequenceLength = 1 << 28;
 /// Query rows of one attention batch, times its query heads.
 inline constexpr int64_t kMaxQueryVectors = 1 << 30;
+/// Head size when appending to a cache or merging states.
+inline constexpr int kMaxVectorLength = 1 << 16;
 
 }  // namespace octavo::limits

@@ -1,5 +1,10 @@
 """Octavo: kernels for LLM serving, on Hopper GPUs and CPUs."""
 
+from ._kv_cache import append_kv as append_kv
+from ._kv_cache import kv_lengths as kv_lengths
+from ._kv_cache import token_positions as token_positions
+from ._merge import merge_state as merge_state
+from ._merge import merge_states as merge_states
 from ._runtime import check as check
 
 __version__ = "0.1.0"

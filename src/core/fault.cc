@@ -22,6 +22,9 @@ Words words_for(FaultKind kind) {
     case FaultKind::kLastPageLength: return {"request", "the length of its last page"};
     case FaultKind::kTableIndex: return {"request", "its place in page_table"};
     case FaultKind::kPageId: return {"request", "each page id"};
+    case FaultKind::kSlot: return {"token", "its slot"};
+    case FaultKind::kBatchIndex: return {"token", "its batch index"};
+    case FaultKind::kPosition: return {"token", "its position"};
   }
   return {"item", "its value"};
 }

@@ -19,6 +19,9 @@ enum class FaultKind : uint32_t {
   kLastPageLength,
   kTableIndex,
   kPageId,
+  kSlot,
+  kBatchIndex,
+  kPosition,
 };
 
 struct Fault {

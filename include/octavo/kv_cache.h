@@ -1,0 +1,43 @@
+// Writing to a paged KV cache, and the index arithmetic around it. Index tensors are int32 or int64
+// with any strides, on the op's device.
+#pragma once
+
+#include <cstdint>
+
+#include "octavo/kv_layout.h"
+#include "octavo/tensor.h"
+
+namespace octavo {
+
+/// Where each token goes in a paged cache, in one of these ways:
+///
+///   flat         slots
+///   dense table  batch_indices, positions, page_table [requests, pages]
+///   CSR table    batch_indices, positions, page_table [pages], kv_indptr
+///
+/// A slot or batch index of -1 skips the token.
+struct KvPlaces {
+  Tensor slots;          ///< [tokens]: page id * page size + place in the page.
+  Tensor batch_indices;  ///< [tokens]: the request that owns the token.
+  Tensor positions;      ///< [tokens]: its place in that request's sequence.
+  Tensor page_table;
+  Tensor kv_indptr;  ///< [requests + 1].
+};
+
+/// Copies `k` and `v`, each [tokens, heads, dim] in the cache's dtype, into `cache`. A token with a
+/// bad index is skipped and reported as a fault. With `num_rows`, one integer on the device, tokens
+/// from there on are skipped.
+void append_kv(const Tensor& k, const Tensor& v, const KvCache& cache, const KvPlaces& places,
+               const Tensor& num_rows = {}, Stream stream = nullptr);
+
+/// Writes the request and position of each new token, given that request i owns the tokens from
+/// qo_indptr[i] to qo_indptr[i + 1], which are the last of its kv_lens[i]. A token that no request
+/// owns gets batch index -1 and position 0. Tokens from `num_rows` on are left untouched.
+void token_positions(const Tensor& qo_indptr, const Tensor& kv_lens, const Tensor& batch_indices,
+                     const Tensor& positions, const Tensor& num_rows = {}, Stream stream = nullptr);
+
+/// Writes the tokens of each request in a CSR table to `out`. A request with no pages has none.
+void kv_lengths(const Tensor& kv_indptr, const Tensor& last_page_lens, int64_t page_size,
+                const Tensor& out, Stream stream = nullptr);
+
+}  // namespace octavo

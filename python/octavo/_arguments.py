@@ -1,0 +1,43 @@
+"""The few argument checks that must come before the native call, which makes all the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+KvCache = Tensor | Sequence[Tensor]
+_Item = TypeVar("_Item")
+
+
+def as_tensor(op: str, name: str, value: object) -> Tensor:
+    """For an argument after which an output is allocated."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def as_pair(op: str, out: tuple[_Item, _Item]) -> tuple[_Item, _Item]:
+    """For the `out` of an op with two results."""
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise TypeError(f"{op}: out must be a pair of tensors, got {type(out).__name__}")
+    return out
+
+
+def is_hnd(op: str, layout: str) -> bool:
+    if layout not in ("NHD", "HND"):
+        raise ValueError(f'{op}: layout must be "NHD" or "HND", got {layout!r}')
+    return layout == "HND"
+
+
+def split_cache(op: str, kv_cache: KvCache) -> tuple[Tensor, Tensor | None]:
+    """The keys and values, or the one tensor that holds both and None."""
+    if isinstance(kv_cache, Tensor):
+        return kv_cache, None
+    try:
+        k, v = kv_cache
+    except (TypeError, ValueError):
+        found = type(kv_cache).__name__
+        raise TypeError(f"{op}: kv_cache must be a tensor or a (k, v) pair, got {found}") from None
+    return k, v
