@@ -1,5 +1,6 @@
 """Octavo: kernels for LLM serving, on Hopper GPUs and CPUs."""
 
+from ._info import features as features
 from ._kv_cache import append_kv as append_kv
 from ._kv_cache import kv_lengths as kv_lengths
 from ._kv_cache import token_positions as token_positions

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import json
+import textwrap
 from collections.abc import Sequence
+from typing import Any
+
+from ._info import info
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="octavo", description="Kernels for LLM serving.")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    show = commands.add_parser("info", help="print the build, devices, kernels and features")
+    show.add_argument("--json", action="store_true", help="print JSON")
 
     bench = commands.add_parser("bench", help="check and time workloads against floors and peers")
     bench.add_argument(
@@ -22,11 +30,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = bench.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")
     output.add_argument("--list", action="store_true", help="list the rows and run nothing")
+    return parser
 
+
+def _info_text(facts: dict[str, Any]) -> str:
+    archs = ", ".join(f"sm_{arch}" for arch in facts["cuda_archs"])
+    gpu = f"CUDA {facts['cuda']} for {archs}" if facts["cuda"] else "CPU only"
+    packages = ("torch", "apache-tvm-ffi", "flashinfer-python")
+    lines = [
+        ("octavo", facts["version"]),
+        ("build", f"{facts['compiler']}, {gpu}"),
+        ("packages", ", ".join(f"{name} {facts[name]}" for name in packages if facts[name])),
+    ]
+    for device in facts["devices"]:
+        lines += [(device["device"], device["name"]), ("", f"attention: {device['attention']}")]
+    lines.append(("features", " ".join(facts["features"])))
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10)
+        for label, text in lines
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
     args = parser.parse_args(argv)
-    from ._bench import command
+    if args.command == "info":
+        print(json.dumps(info(), indent=2) if args.json else _info_text(info()))
+        return 0
+
+    from ._bench.command import bench
 
     try:
-        return command.bench(args.rows, peers=args.peers, as_json=args.json, only_list=args.list)
+        return bench(args.rows, peers=args.peers, as_json=args.json, only_list=args.list)
     except ValueError as error:
-        bench.error(str(error))
+        parser.error(str(error))

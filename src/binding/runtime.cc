@@ -1,6 +1,7 @@
 #include "octavo/runtime.h"
 
 #include "binding/call.h"
+#include "octavo/attention.h"
 #include "octavo/error.h"
 
 OCTAVO_BIND(check, "check") { octavo::check(); }
@@ -21,4 +22,11 @@ OCTAVO_BIND(gpus, "gpus") {
             gpu.name + "\n";
   }
   call.give(text);
+}
+
+// Takes the index of a GPU, or None for the CPU.
+OCTAVO_BIND(chosen_attention_kernels, "info") {
+  octavo::Device device;
+  if (!call.skip_none()) device = {octavo::DeviceType::kCuda, call.int32("gpu")};
+  call.give(octavo::attention_kernels(device));
 }

@@ -1,0 +1,72 @@
+"""What this build is and what it can do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._native import lib
+
+# In every build. A name is never removed, and never changes its meaning.
+_FEATURES = (
+    "attention",
+    "attention.one_call",
+    "attention.ragged",
+    "cpu",
+    "kv_cache.append",
+    "merge",
+)
+
+
+def _build() -> dict[str, str]:
+    return dict(line.split("=", 1) for line in str(lib.build_info()).splitlines())
+
+
+def features() -> frozenset[str]:
+    """What this build can do, as names to test for: ``"attention.one_call" in features()``.
+
+    A build with GPU kernels has "cuda", and one such as "cuda.sm_90a" for each architecture,
+    whether or not this machine has a GPU.
+    """
+    archs = _build()["cuda_archs"]
+    gpu = ["cuda", *(f"cuda.sm_{arch}" for arch in archs.split(","))] if archs else []
+    return frozenset([*_FEATURES, *gpu])
+
+
+def _kernels(gpu: int | None) -> str:
+    try:
+        return str(lib.chosen_attention_kernels(gpu))
+    except (RuntimeError, ValueError) as error:
+        return f"none ({error})"
+
+
+def info() -> dict[str, Any]:
+    """What `octavo info` prints."""
+    import torch
+
+    build = _build()
+    cpu = f"{build['simd']}, {build['threads']} threads"
+    devices = [{"device": "cpu", "name": cpu, "attention": _kernels(None)}]
+    for index, line in enumerate(str(lib.gpus()).splitlines()):
+        capability, sms, name = line.split(",", 2)
+        name = f"{name}, sm_{capability}, {sms} SMs"
+        devices.append({"device": f"cuda:{index}", "name": name, "attention": _kernels(index)})
+    return {
+        "version": build["version"],
+        "compiler": build["compiler"],
+        "cuda": build["cuda"] or None,
+        "cuda_archs": build["cuda_archs"].replace(",", " ").split(),
+        "torch": torch.__version__,
+        "apache-tvm-ffi": _installed("apache-tvm-ffi"),
+        "flashinfer-python": _installed("flashinfer-python"),
+        "devices": devices,
+        "features": sorted(features()),
+    }
+
+
+def _installed(distribution: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
