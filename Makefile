@@ -1,0 +1,77 @@
+# make demo    generate text with a small model
+# make test    build everything and run the tests
+# make lint    check formats, types and lints
+# make format  rewrite the sources in the house format
+# make wheel   build both distributions into dist/
+#
+# Each sets up what it needs, in .venv and build/. docs/development.md lists the settings.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+
+ifeq ($(VENV),none)
+  # Use $(PYTHON) as it is, and install nothing.
+  python := $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
+  export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/compat$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+  python := $(abspath $(VENV))/bin/python
+  with = $(VENV)/.with-$(1)
+  # A library built against the oldest apache-tvm-ffi loads in the newest, which the tests use.
+  oldest_ffi := $(abspath $(VENV))/oldest-ffi/tvm_ffi
+endif
+# Exported so that cmake finds ninja. make itself may not search it, so tools start through env.
+export PATH := $(dir $(python)):$(PATH)
+
+pip := $(python) -m pip
+configure = env cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(python) \
+  -DOCTAVO_TVM_FFI_DIR=$(oldest_ffi) -DOCTAVO_CUDA_ARCHS='$(OCTAVO_CUDA_ARCHS)' $(CMAKE_ARGS)
+cpp_files = $(shell find include src tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test build lint format wheel clean
+.NOTPARALLEL:
+
+demo: build
+	$(python) examples/generate.py $(ARGS)
+
+build: $(call with,examples)
+	$(configure)
+	env cmake --build $(BUILD) --target octavo_ffi
+
+test: $(call with,test)
+	$(configure) -DOCTAVO_TESTS=ON
+	env cmake --build $(BUILD)
+	env ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(python) -m pytest $(ARGS)
+
+lint: $(call with,test) $(call with,lint)
+	env ruff check
+	env ruff format --check
+	@env clang-format --dry-run --Werror $(cpp_files)
+	env mypy
+	$(configure) -DOCTAVO_TESTS=ON
+	$(python) .ci/tidy.py $(BUILD) $(ARGS)
+
+format: $(call with,lint)
+	env ruff check --fix-only
+	env ruff format
+	@env clang-format -i $(cpp_files)
+
+wheel: $(call with,examples)
+	$(pip) wheel --no-deps --wheel-dir dist . ./compat
+
+clean:
+	rm -rf $(BUILD) dist compat/build python/octavo/liboctavo_ffi.so
+
+$(VENV)/.created: pyproject.toml compat/pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Octavo needs Python 3.10 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(pip) install --quiet 'pip>=23.1' 'cmake>=3.25' ninja
+	$(pip) install --quiet --upgrade --no-deps --target $(dir $(oldest_ffi)) \
+	  $(shell grep -o 'apache-tvm-ffi==[0-9.]*' pyproject.toml)
+	touch $@
+
+# Both packages point at the source tree, where the build above puts the compiled library.
+$(VENV)/.with-%: $(VENV)/.created
+	$(pip) install --no-compile --config-settings wheel.cmake=false --editable '.[$*]'
+	$(pip) install --quiet --no-deps --editable compat
+	touch $@
