@@ -8,6 +8,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+DIST ?= dist
 
 ifeq ($(VENV),none)
   # Use $(PYTHON) as it is, and install nothing.
@@ -57,10 +58,10 @@ format: $(call with,lint)
 	@env clang-format -i $(cpp_files)
 
 wheel: $(call with,examples)
-	$(pip) wheel --no-deps --wheel-dir dist . ./compat
+	$(pip) wheel --no-deps --wheel-dir $(DIST) . ./compat
 
 clean:
-	rm -rf $(BUILD) dist compat/build python/octavo/liboctavo_ffi.so
+	rm -rf $(BUILD) $(DIST) compat/build python/octavo/liboctavo_ffi.so
 
 $(VENV)/.created: pyproject.toml compat/pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Octavo needs Python 3.10 or later: set PYTHON")'

@@ -1,5 +1,5 @@
-// Never run. It keeps 64 values alive in 32 registers.
-__global__ void __maxnreg__(32) spilling_on_purpose(volatile float* data) {
+// Never run. It keeps 64 values alive in the 32 registers that its launch bounds leave.
+__global__ void __launch_bounds__(1024, 2) spilling_on_purpose(volatile float* data) {
   constexpr int kCount = 64;
   float values[kCount];
 #pragma unroll
