@@ -15,7 +15,7 @@ from .row import Case, Row
 from .timing import Call
 
 
-def _planned(batch: Batch, *, causal_plan: bool = True) -> Call:
+def planned(batch: Batch, *, causal_plan: bool = True) -> Call:
     shape = batch.shape
     longest = max(shape.q_lens)
     attention = octavo.Attention(
@@ -37,11 +37,11 @@ def _planned(batch: Batch, *, causal_plan: bool = True) -> Call:
     return batch.rotate(lambda q, k, v, out: attention.run(q, (k, v), out=out, causal=True))
 
 
-def _planned_without_mask(batch: Batch) -> Call:
-    return _planned(batch, causal_plan=False)
+def planned_without_mask(batch: Batch) -> Call:
+    return planned(batch, causal_plan=False)
 
 
-def _one_call(batch: Batch) -> Call:
+def one_call(batch: Batch) -> Call:
     scratch = torch.empty(128 << 20, dtype=torch.uint8, device=batch.device)
     longest = max(batch.shape.q_lens)
     return batch.rotate(
@@ -60,7 +60,7 @@ def _one_call(batch: Batch) -> Call:
 
 
 def case_of(
-    shape: Shape, form: Callable[[Batch], Call] = _planned
+    shape: Shape, form: Callable[[Batch], Call] = planned
 ) -> Callable[[torch.device], Case]:
     def build(device: torch.device) -> Case:
         batch = Batch(shape, device)
@@ -81,7 +81,7 @@ def _row(
     shape: Shape,
     recorded: tuple[str, float],
     target_us: float,
-    form: Callable[[Batch], Call] = _planned,
+    form: Callable[[Batch], Call] = planned,
 ) -> Row:
     return Row(name, "attention", title, case_of(shape, form), "cuda", recorded, target_us)
 
@@ -104,13 +104,13 @@ ROWS = [
     _row("D6", "decode 128 x 4096, heads 8/1", _ONE_KV_HEAD, ("FI", 97), 92),
     _row("D7", "D1, pages of 1", _even(64, 1, 4096, page_size=1), ("FI", 356), 352),
     _row("D8", "D1, 4 queries a request", _even(64, 4, 4096), ("FI", 355), 350),
-    _row("D9", "D4, one call", _even(8, 1, 1024), ("FI", 17.5), 16.5, _one_call),
+    _row("D9", "D4, one call", _even(8, 1, 1024), ("FI", 17.5), 16.5, one_call),
     _row("P1", "ragged 4 x 4096", _even(4, 4096, 4096, page_size=None), ("FA3", 859), 840),
     _row("P2", "ragged 1 x 16384", _even(1, 16384, 16384, page_size=None), ("FA3", 3259), 3230),
     _row("P3", "P1, paged", _PAGED, ("FA3", 1031), 880),
     _row("P4", "last 2048 of 16384", _even(1, 2048, 16384), ("FA3", 898), 790),
     _row("P5", "prefill 128 of 32 to 512", Shape(_SHORT, _SHORT), ("FA3", 425), 310),
-    _row("P7", "P3, planned without a mask", _PAGED, ("FA3", 1031), 920, _planned_without_mask),
+    _row("P7", "P3, planned without a mask", _PAGED, ("FA3", 1031), 920, planned_without_mask),
     _row("X1", "128 decodes + 1024 on 8192", _MIXED, ("FA3", 561), 440),
     _cpu_row("U1", "CPU decode 16 x 2048", _even(16, 1, 2048), 2),
     _cpu_row("U2", "CPU prefill 1 x 2048", _even(1, 2048, 2048), 1),

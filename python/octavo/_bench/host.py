@@ -37,10 +37,10 @@ def _decodes(requests: int, device: torch.device) -> Batch:
     return Batch(Shape([1] * requests, [1024] * requests), device, copies=1)
 
 
-def _expect_no_sync(call: Call) -> None:
+def expect_no_sync(call: Call) -> None:
     """A call that returns while earlier work is still running has not waited for the GPU."""
     busy = torch.cuda.Event()
-    torch.cuda._sleep(200_000_000)  # type: ignore[no-untyped-call]  # Cycles: about 0.1 s.
+    torch.cuda._sleep(200_000_000)  # Cycles: about 0.1 s.
     busy.record()
     call(0)
     if busy.query():
@@ -52,7 +52,7 @@ def _plan(requests: int, device: torch.device) -> Case:
     plan, run = flashinfer_decoder(batch, ours=True)
 
     def check(call: Call) -> None:
-        _expect_no_sync(call)
+        expect_no_sync(call)
         batch.check(run)
 
     return Case(plan, check, timer=host_timer)
