@@ -67,9 +67,10 @@ class Attention {
 
   /// Snapshots the lengths and cuts the batch into work. Host tensors are consumed before this
   /// returns, and are refused under graph capture. First throws any fault that this object's
-  /// earlier GPU work has reported, unless the stream is capturing.
+  /// earlier GPU work has reported, unless the stream is capturing; given `fault`, puts its text
+  /// there instead and goes on.
   void plan(const Tensor& state, const Tensor& scratch, const AttentionBatch& batch,
-            Stream stream = nullptr);
+            Stream stream = nullptr, std::string* fault = nullptr);
 
   /// A captured run stays valid after any later plan.
   void run(const Tensor& state, const Tensor& scratch, const AttentionArgs& args,
@@ -103,6 +104,10 @@ class Attention {
 /// `scratch_bytes()` gives full speed.
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
             int max_query_len = 0, Stream stream = nullptr);
+
+/// The scratch with which that call of `attend` runs at full speed.
+size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& args,
+                            int max_query_len = 0);
 
 /// The kernels that attention uses on `device`, in words.
 std::string attention_kernels(Device device);

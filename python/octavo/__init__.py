@@ -1,5 +1,8 @@
 """Octavo: kernels for LLM serving, on Hopper GPUs and CPUs."""
 
+from ._attention import Attention as Attention
+from ._attention import attend as attend
+from ._attention import attention_scratch_bytes as attention_scratch_bytes
 from ._info import features as features
 from ._kv_cache import append_kv as append_kv
 from ._kv_cache import kv_lengths as kv_lengths

@@ -130,7 +130,7 @@ size_t Attention::scratch_bytes() const {
 }
 
 void Attention::plan(const Tensor& state, const Tensor& scratch, const AttentionBatch& batch,
-                     Stream stream) {
+                     Stream stream, std::string* fault) {
   const Checker check("Attention.plan", device_);
   const Layout layout(spec_, device_.type, num_workers_);
   attention::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
@@ -144,7 +144,12 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
   if (capturing) {
     refuse_host_lengths(check, checked);
   } else if (gpu::has_fault(fault_owner_)) {
-    gpu::throw_fault_of(fault_owner_);
+    try {
+      gpu::throw_fault_of(fault_owner_);
+    } catch (const Error& error) {
+      if (fault == nullptr) throw;
+      *fault = error.what();
+    }
   }
   start_plan({check, layout, {state.data, scratch.data, used}, fault_owner_, stream}, checked,
              batch.causal);
@@ -224,6 +229,17 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   const Site site{check, layout, memory, 0, stream};
   start_plan(site, checked, batch.causal);
   start_run(site, params, checked.kinds);
+}
+
+size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& args,
+                            int max_query_len) {
+  const Device device = args.q.device;
+  const Checker check("attend", device);
+  check.shape("q", args.q, {kAny, kAny, kAny});
+  const KvView kv = view_kv(check, args.kv, batch.page_table.present());
+  const Layout layout(spec_of(check, batch, args.q, kv, max_query_len), device.type,
+                      workers_of(device));
+  return layout.state_bytes() + layout.scratch_bytes();
 }
 
 std::string attention_kernels(Device device) {

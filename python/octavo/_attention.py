@@ -1,0 +1,358 @@
+"""Attention over paged or ragged keys: the plan/run object and the one-call form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from ._arguments import KvCache, as_tensor, is_hnd, split_cache
+from ._native import lib
+
+
+class Attention:
+    """Decode, prefill, speculative verify and any mix of them: plan once a step, run once a layer.
+
+    No call waits for the GPU, and both can be captured in a CUDA graph. An object serves one stream
+    at a time, and must outlive the graphs that captured it.
+
+    Args:
+        page_size: Tokens in a page, or None for ragged keys.
+        max_requests: The most requests in one plan.
+        max_query_len: The most query rows in one request. A bound of 1 saves a launch.
+        layout: The order of the token (N) and head (H) axes of the keys and values.
+        scratch: Dense uint8 on `device`, of any size and content. Objects on one stream may share
+            it. By default the object allocates its own. See `attention_scratch_bytes`.
+        on_fault: Receives the ValueError that `plan` would raise for a fault in this object's
+            earlier GPU work. The plan then takes effect as usual.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int | None = 16,
+        max_requests: int,
+        max_query_len: int | None = None,
+        layout: str = "NHD",
+        scratch: Tensor | None = None,
+        device: torch.device | str | int = "cuda",
+        on_fault: Callable[[ValueError], object] | None = None,
+    ) -> None:
+        self._is_hnd = is_hnd("Attention", layout)
+        gpu = _gpu_index(device)
+        self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        spec = (num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len, gpu)
+        self._record = _bytes(lib.attention_record_bytes(), torch.device("cpu"))
+        lib.attention_create(self._record, *spec)
+        self._state = _bytes(lib.attention_state_bytes(*spec), self._device)
+        if scratch is None:
+            scratch = _bytes(lib.attention_scratch_bytes(*spec), self._device)
+        self._scratch = scratch
+        self._on_fault = on_fault
+        self._on_gpu = gpu >= 0
+        self._page_table: Tensor | None = None
+        self._table_is_copy = False
+
+    @property
+    def device(self) -> torch.device:
+        """Where this object runs."""
+        return self._device
+
+    def plan(
+        self,
+        qo_indptr: Tensor | int,
+        kv_lens: Tensor | None = None,
+        page_table: Tensor | None = None,
+        *,
+        kv_indptr: Tensor | None = None,
+        last_page_lens: Tensor | None = None,
+        causal: bool = False,
+    ) -> None:
+        """Take the lengths of one step and cut the batch into work.
+
+        Index tensors are int32 or int64, on the host or the device. Those on the host may be
+        overwritten once this returns, and are refused under graph capture. Keys are named by:
+
+        - a dense `page_table` [requests, pages] and `kv_lens`;
+        - a CSR `page_table` [pages], `kv_indptr`, and `kv_lens` or `last_page_lens`;
+        - for ragged keys, `kv_indptr` in tokens and optionally `kv_lens`.
+
+        A table on this object's device is not copied: each run reads the ids that it holds then.
+
+        Args:
+            qo_indptr: Where each request's rows start in `q`, [requests + 1]; or an int, for that
+                many rows in every request.
+            causal: Whether the last query sees the last key, and each earlier one a key fewer.
+        """
+        is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
+        if is_copy:
+            assert page_table is not None
+            page_table = _upload("Attention.plan", page_table, self._device)
+        fault = lib.attention_plan(
+            self._record,
+            self._state,
+            self._scratch,
+            qo_indptr,
+            kv_lens,
+            page_table,
+            kv_indptr,
+            last_page_lens,
+            causal,
+            self._on_fault is not None,
+        )
+        self._page_table = page_table
+        self._table_is_copy = is_copy
+        if fault is not None and self._on_fault is not None:
+            self._on_fault(ValueError(fault))
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        out: Tensor | None = ...,
+        lse: Tensor | None = ...,
+        return_lse: Literal[False] = ...,
+        causal: bool | None = ...,
+        scale: float | None = ...,
+        out_scale: float = ...,
+        lse_base2: bool = ...,
+        page_table: Tensor | None = ...,
+    ) -> Tensor: ...
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        out: Tensor | None = ...,
+        lse: Tensor | None = ...,
+        return_lse: Literal[True],
+        causal: bool | None = ...,
+        scale: float | None = ...,
+        out_scale: float = ...,
+        lse_base2: bool = ...,
+        page_table: Tensor | None = ...,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        out: Tensor | None = ...,
+        lse: Tensor | None = ...,
+        return_lse: bool,
+        causal: bool | None = ...,
+        scale: float | None = ...,
+        out_scale: float = ...,
+        lse_base2: bool = ...,
+        page_table: Tensor | None = ...,
+    ) -> Tensor | tuple[Tensor, Tensor]: ...
+
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        causal: bool | None = None,
+        scale: float | None = None,
+        out_scale: float = 1.0,
+        lse_base2: bool = False,
+        page_table: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend for one layer. Returns the output, or with `return_lse` the output and the LSE.
+
+        Args:
+            q: [rows, qo_heads, head_dim]. Rows beyond the plan's are padding. They, and rows that
+                see no key, get output 0 and LSE -inf.
+            kv_cache: A (k, v) pair, each [pages, page_size, kv_heads, head_dim] or, if ragged,
+                [tokens, kv_heads, head_dim]; or one paged tensor with K and V on axis 1. The HND
+                layout swaps the token and head axes.
+            out: Where to write the output, shaped as `q`.
+            lse: Where to write the log-sum-exp of the scaled logits, float32 [rows, qo_heads].
+            causal: Overrides the plan's.
+            scale: Multiplies the logits, and is positive. By default 1 / sqrt(head_dim).
+            out_scale: Multiplies the output, and leaves the LSE alone.
+            lse_base2: Gives the LSE in base 2, not e.
+            page_table: Overrides the plan's, on the device and shaped alike.
+        """
+        if page_table is None:
+            page_table = self._page_table
+            if self._table_is_copy:
+                # The next plan frees the copy, which a graph would go on reading.
+                _refuse_capture("Attention.run")
+        k, v = split_cache("Attention.run", kv_cache)
+        if out is None:
+            out = _new_out("Attention.run", q)
+        if return_lse and lse is None:
+            lse = _new_lse("Attention.run", q)
+        lib.attention_run(
+            self._record,
+            self._state,
+            self._scratch,
+            q,
+            k,
+            v,
+            self._is_hnd,
+            page_table,
+            out,
+            lse,
+            causal,
+            scale,
+            out_scale,
+            lse_base2,
+        )
+        return (out, lse) if return_lse and lse is not None else out
+
+
+@overload
+def attend(
+    q: Tensor,
+    kv_cache: KvCache,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    *,
+    kv_indptr: Tensor | None = ...,
+    last_page_lens: Tensor | None = ...,
+    causal: bool = ...,
+    max_query_len: int | None = ...,
+    layout: str = ...,
+    scratch: Tensor | None = ...,
+    out: Tensor | None = ...,
+    lse: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+    scale: float | None = ...,
+    out_scale: float = ...,
+    lse_base2: bool = ...,
+) -> Tensor: ...
+
+
+@overload
+def attend(
+    q: Tensor,
+    kv_cache: KvCache,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    *,
+    kv_indptr: Tensor | None = ...,
+    last_page_lens: Tensor | None = ...,
+    causal: bool = ...,
+    max_query_len: int | None = ...,
+    layout: str = ...,
+    scratch: Tensor | None = ...,
+    out: Tensor | None = ...,
+    lse: Tensor | None = ...,
+    return_lse: Literal[True],
+    scale: float | None = ...,
+    out_scale: float = ...,
+    lse_base2: bool = ...,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attend(
+    q: Tensor,
+    kv_cache: KvCache,
+    qo_indptr: Tensor | int | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    *,
+    kv_indptr: Tensor | None = None,
+    last_page_lens: Tensor | None = None,
+    causal: bool = False,
+    max_query_len: int | None = None,
+    layout: str = "NHD",
+    scratch: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    scale: float | None = None,
+    out_scale: float = 1.0,
+    lse_base2: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Plan and run in one call, keeping nothing. The arguments are those of `Attention`.
+
+    Heads and page size come from the tensors, and keys are paged if there is a `page_table`.
+    Without `qo_indptr` the requests share the rows of `q` equally. With no index tensor at all,
+    there is one request, which owns all the ragged keys.
+
+    `scratch` also holds the plan here, so it has a least size; `attention_scratch_bytes` is enough.
+    """
+    k, v = split_cache("attend", kv_cache)
+    if out is None:
+        out = _new_out("attend", q)
+    if return_lse and lse is None:
+        lse = _new_lse("attend", q)
+    if isinstance(page_table, Tensor) and page_table.is_cpu and as_tensor("attend", "q", q).is_cuda:
+        page_table = _upload("attend", page_table, q.device)
+    arguments = (
+        *(q, k, v, is_hnd("attend", layout), None, out, lse),
+        *(None, scale, out_scale, lse_base2),
+        *(qo_indptr, kv_lens, page_table, kv_indptr, last_page_lens, causal, max_query_len),
+    )
+    if scratch is None:
+        scratch = _bytes(lib.attend(*arguments, None), q.device)
+    lib.attend(*arguments, scratch)
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def attention_scratch_bytes(
+    *,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    max_requests: int,
+    max_query_len: int | None = None,
+    device: torch.device | str | int = "cuda",
+) -> int:
+    """The scratch with which `Attention` and `attend` run at full speed, whatever the lengths."""
+    gpu = _gpu_index(device)
+    spec = (num_qo_heads, num_kv_heads, head_dim, None, max_requests, max_query_len, gpu)
+    return int(lib.attention_state_bytes(*spec) + lib.attention_scratch_bytes(*spec))
+
+
+def _gpu_index(device: torch.device | str | int) -> int:
+    """-1 for the CPU."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return -1
+    if device.type != "cuda":
+        raise ValueError(f"Attention: device must be the CPU or a CUDA GPU, got {device}")
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def _new_out(op: str, q: Tensor) -> Tensor:
+    return torch.empty_like(as_tensor(op, "q", q), memory_format=torch.contiguous_format)
+
+
+def _new_lse(op: str, q: Tensor) -> Tensor:
+    return as_tensor(op, "q", q).new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def _bytes(count: int, device: torch.device) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device=device)
+
+
+def _refuse_capture(op: str) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{op}: page_table must be on the GPU under graph capture, got cpu")
+
+
+def _upload(op: str, table: Tensor, device: torch.device) -> Tensor:
+    """Copies without waiting for the stream, through pinned memory that torch keeps until then."""
+    _refuse_capture(op)
+    staged = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(table).to(device, non_blocking=True)

@@ -1,0 +1,135 @@
+// Python keeps the bytes of an `Attention` in a CPU tensor, the record, and hands it to each call.
+#include "octavo/attention.h"
+
+#include <new>
+#include <string>
+#include <type_traits>
+
+#include "binding/call.h"
+#include "core/checker.h"
+
+namespace octavo::binding {
+namespace {
+
+struct Record {
+  static constexpr uint64_t kTag = 0x6f63'7461'766f'0001;
+
+  uint64_t tag;
+  Attention attention;
+};
+static_assert(std::is_trivially_copyable_v<Record>);
+
+void* record_memory(const Checker& check, const Tensor& record) {
+  check.input("record", record, {DType::kUInt8}, {sizeof(Record)});
+  if (reinterpret_cast<uintptr_t>(record.data) % alignof(Record) != 0) {
+    check.fail("record", "be aligned", "a view at an odd offset");
+  }
+  return record.data;
+}
+
+Attention& read_record(Call& call, const char* op) {
+  const Checker check(op, {});
+  auto* record = static_cast<Record*>(record_memory(check, call.tensor("record")));
+  if (record->tag != Record::kTag) check.fail("record", "come from Attention()", "other bytes");
+  return record->attention;
+}
+
+// An int from 1, or None for 0.
+int read_optional_size(Call& call, const char* op, const char* name) {
+  if (call.skip_none()) return 0;
+  const int size = call.int32(name);
+  if (size < 1) Checker(op, {}).fail(name, "be positive or None", std::to_string(size));
+  return size;
+}
+
+Attention read_attention(Call& call) {
+  const AttentionSpec spec{
+      call.int32("num_qo_heads"), call.int32("num_kv_heads"),
+      call.int32("head_dim"),     read_optional_size(call, "Attention", "page_size"),
+      call.int32("max_requests"), read_optional_size(call, "Attention", "max_query_len")};
+  const int gpu = call.int32("device");
+  return {spec, gpu < 0 ? Device{} : Device{DeviceType::kCuda, gpu}};
+}
+
+// Fills in all but the rows of the requests.
+void read_keys(Call& call, AttentionBatch& batch) {
+  batch.kv_lens = call.tensor("kv_lens");
+  batch.page_table = call.tensor("page_table");
+  batch.kv_indptr = call.tensor("kv_indptr");
+  batch.last_page_lens = call.tensor("last_page_lens");
+  batch.causal = call.flag("causal");
+}
+
+AttentionArgs read_args(Call& call) {
+  return {call.tensor("q"),
+          call.kv_cache(),
+          call.tensor("page_table"),
+          call.tensor("out"),
+          call.tensor("lse"),
+          call.skip_none() ? std::nullopt : std::optional(call.flag("causal")),
+          call.skip_none() ? std::nullopt : std::optional(static_cast<float>(call.real("scale"))),
+          static_cast<float>(call.real("out_scale")),
+          call.flag("lse_base2")};
+}
+
+}  // namespace
+
+OCTAVO_BIND(attention_record_bytes, "Attention") { call.give(sizeof(Record)); }
+
+OCTAVO_BIND(attention_state_bytes, "Attention") {
+  call.give(static_cast<int64_t>(read_attention(call).state_bytes()));
+}
+
+OCTAVO_BIND(attention_scratch_bytes, "Attention") {
+  call.give(static_cast<int64_t>(read_attention(call).scratch_bytes()));
+}
+
+OCTAVO_BIND(attention_create, "Attention") {
+  void* memory = record_memory(Checker("Attention", {}), call.tensor("record"));
+  new (memory) Record{Record::kTag, read_attention(call)};
+}
+
+OCTAVO_BIND(attention_plan, "Attention.plan") {
+  Attention& attention = read_record(call, "Attention.plan");
+  const Tensor state = call.tensor("state");
+  const Tensor scratch = call.tensor("scratch");
+  AttentionBatch batch;
+  if (call.next_is_tensor()) {
+    batch.qo_indptr = call.tensor("qo_indptr");
+  } else {
+    batch.query_len = call.int32("qo_indptr, if not a tensor,");
+  }
+  read_keys(call, batch);
+  const bool returns_fault = call.flag("on_fault");
+  std::string fault;
+  attention.plan(state, scratch, batch, call.stream(), returns_fault ? &fault : nullptr);
+  if (!fault.empty()) call.give(fault);
+}
+
+OCTAVO_BIND(attention_run, "Attention.run") {
+  const Attention& attention = read_record(call, "Attention.run");
+  const Tensor state = call.tensor("state");
+  const Tensor scratch = call.tensor("scratch");
+  const AttentionArgs args = read_args(call);
+  attention.run(state, scratch, args, call.stream());
+}
+
+OCTAVO_BIND(attend, "attend") {
+  const AttentionArgs args = read_args(call);
+  AttentionBatch batch;
+  if (call.next_is_tensor()) {
+    batch.qo_indptr = call.tensor("qo_indptr");
+  } else {
+    batch.query_len = read_optional_size(call, "attend", "qo_indptr, if not a tensor,");
+  }
+  read_keys(call, batch);
+  const int max_query_len = read_optional_size(call, "attend", "max_query_len");
+  // Without scratch, the answer is how much to bring.
+  if (call.skip_none()) {
+    return call.give(static_cast<int64_t>(attend_scratch_bytes(batch, args, max_query_len)));
+  }
+  const Tensor scratch = call.tensor("scratch");
+  attend(batch, args, scratch, max_query_len, call.stream());
+}
+
+}  // namespace octavo::binding
