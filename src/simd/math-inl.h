@@ -8,6 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include <initializer_list>
+
 #include "core/portable.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -45,6 +47,26 @@ HWY_INLINE hn::Vec<D> clamp(D d, hn::Vec<D> x, float low, float high) {
 #endif
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// Stores the sum of the blocks of four lanes.
+template <class D>
+HWY_INLINE void store_sum_of_blocks(D d, hn::Vec<D> x, float* to) {
+  if constexpr (hn::MaxLanes(D{}) == 4) {
+    hn::StoreU(x, d, to);
+  } else {
+    const hn::Half<D> half;
+    store_sum_of_blocks(half, hn::Add(hn::LowerHalf(half, x), hn::UpperHalf(half, x)), to);
+  }
+}
+
+// In each block: a0 + a2, b0 + b2, a1 + a3, b1 + b3.
+template <class V>
+HWY_INLINE V fold_pair(V a, V b) {
+  const hn::DFromV<V> d;
+  return hn::Add(hn::InterleaveLower(d, a, b), hn::InterleaveUpper(d, a, b));
+}
+#endif
+
 }  // namespace detail
 
 // 2^x within a relative 3e-7. Exactly 1 at 0; exactly 0 below -126.5, -inf included; infinite above
@@ -76,6 +98,18 @@ HWY_INLINE hn::Vec<D> exp(D d, hn::Vec<D> x) {
 template <class D>
 HWY_INLINE float sum_of_lanes(D d, hn::Vec<D> x) {
   return hn::GetLane(hn::SumOfLanes(d, x));
+}
+
+// Stores the sum of the lanes of each of four whole vectors, with half the work of four calls
+// above.
+template <class V>
+HWY_INLINE void store_four_sums(V a, V b, V c, V d, float* to) {
+#if HWY_TARGET == HWY_SCALAR
+  for (const V x : {a, b, c, d}) *to++ = hn::GetLane(x);
+#else
+  const V blocks = detail::fold_pair(detail::fold_pair(a, c), detail::fold_pair(b, d));
+  detail::store_sum_of_blocks(hn::DFromV<V>{}, blocks, to);
+#endif
 }
 
 template <class D>

@@ -1,130 +1,103 @@
-// Runs a plan on the CPU, one row at a time.
-#include <bit>
-#include <cmath>
-#include <vector>
+// Runs a plan on the CPU: turns its work into tiles and deals them to threads.
+#include <cstring>
 
 #include "attention/backends.h"
+#include "attention/cpu/tile.h"
+#include "core/parallel.h"
+#include "simd/dispatch.h"
 
 namespace octavo::attention::cpu {
 namespace {
 
-float load(DType dtype, const char* row, int i) {
-  if (dtype == DType::kFloat32) return reinterpret_cast<const float*>(row)[i];
-  if (dtype == DType::kFloat16) return reinterpret_cast<const _Float16*>(row)[i];
-  return std::bit_cast<float>(uint32_t{reinterpret_cast<const uint16_t*>(row)[i]} << 16);
+Tile make_tile(const RunParams& p, const Request& request, int request_index, int pack_index,
+               int first_token, KeyRange keys) {
+  const Pack pack = p.geometry.pack_at(pack_index);
+  const int tokens = std::clamp(p.tokens_present(request) - first_token, 0, p.geometry.tile_tokens);
+  if (!p.keys_exist(request, request_index, keys.end)) keys = {0, 0};
+  return {request,
+          request_index,
+          pack,
+          first_token,
+          tokens * pack.num_heads,
+          keys,
+          p.is_causal(*p.plan.header)};
 }
 
-void store(DType dtype, char* row, int i, float x) {
-  const auto bits = std::bit_cast<uint32_t>(x);
-  if (dtype == DType::kFloat32) reinterpret_cast<float*>(row)[i] = x;
-  if (dtype == DType::kFloat16) reinterpret_cast<_Float16*>(row)[i] = static_cast<_Float16>(x);
-  if (dtype == DType::kBFloat16) {
-    reinterpret_cast<uint16_t*>(row)[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+void run_segment(const RunParams& p, const Segment& segment, int team) {
+  const Geometry& geometry = p.geometry;
+  const int64_t slot_floats = geometry.partial_floats(kDecodeRows);
+  std::array<Tile, kMaxTeamSize> storage;
+  const std::span tiles(storage.data(), geometry.team_size);
+  for (int member = 0; member < geometry.team_size; ++member) {
+    tiles[member] = make_tile(p, segment.request, segment.request_index,
+                              segment.first_pack + member, 0, {segment.key_begin, segment.key_end});
+    if (segment.parts == 1) continue;
+    const auto offset = [&](int part) {
+      return decode_slot(geometry, segment, part, member) * slot_floats;
+    };
+    tiles[member].split = {
+        team - segment.first_team,
+        segment.parts,
+        p.plan.decode_counters + segment.first_team * geometry.team_size + member,
+        p.decode_partials + offset(0),
+        p.decode_partials + offset(1),
+        offset(2) - offset(1)};
+  }
+  run_decode(p, tiles);
+  for (const Tile& tile : tiles) merge_if_last(p, tile);
+}
+
+void run_team(const RunParams& p, int team) {
+  const Segment* segment = p.plan.first_segments + team;
+  while (segment != nullptr && segment->parts != 0) {
+    run_segment(p, *segment, team);
+    segment = segment->next < 0 ? nullptr : p.plan.segments + segment->next;
   }
 }
 
-struct State {
-  std::vector<float> out;
-  float max = -kInfinity;
-  float sum = 0;
-
-  template <class Value>
-  void add(float logit, const Value& value) {
-    if (logit == -kInfinity) return;
-    const float top = std::max(max, logit);
-    const float keep = std::exp2(max - top);
-    const float weight = std::exp2(logit - top);
-    for (size_t i = 0; i < out.size(); ++i) out[i] = out[i] * keep + weight * value(i);
-    sum = sum * keep + weight;
-    max = top;
+void run_item(const RunParams& p, int index) {
+  const PlanHeader& header = *p.plan.header;
+  const PrefillItem item = prefill_item(p.geometry, p.plan.entries, header.num_entries, index);
+  Tile tile = make_tile(p, item.request, item.request_index, item.pack_index, item.first_token,
+                        prefill_keys(p.geometry, item, p.is_causal(header)));
+  if (item.splits > 1) {
+    const int64_t slot_floats = p.geometry.partial_floats(kPrefillRows);
+    float* first = p.prefill_partials + item.first_slot * slot_floats;
+    tile.split = {item.split,
+                  item.splits,
+                  p.plan.prefill_counters + int64_t{item.first_slot} * kCountersPerItem,
+                  first,
+                  first + slot_floats,
+                  slot_floats};
   }
-  float at(int i) const { return sum > 0 ? out[i] / sum : 0; }
-  float lse() const { return max + std::log2(sum); }
-};
-
-void write(const RunParams& p, int row, int head, const State& state) {
-  for (int i = 0; i < p.geometry.head_dim; ++i) {
-    store(p.kv.dtype, p.out.at(row, head), i, state.at(i) * p.out_scale);
-  }
-  if (p.lse.data != nullptr) {
-    *reinterpret_cast<float*>(p.lse.at(row, head)) = state.lse() * p.lse_scale;
-  }
+  run_prefill(p, tile);
+  merge_if_last(p, tile);
 }
 
-// One tile over one range of keys. `partial(i)` is the partial result of part i.
-template <class Partial>
-void run_tile(const RunParams& p, const Request& request, int index, Pack pack, int first_token,
-              int rows, KeyRange keys, int part, int parts, uint32_t& counter, Partial partial) {
-  const Geometry& g = p.geometry;
-  if (!p.keys_exist(request, index, keys.end)) keys.end = 0;
-  const bool merges = parts > 1 && ++counter == static_cast<uint32_t>(parts);
-  if (merges) counter = 0;
-  for (int r = 0; r < rows / g.pack * g.pack; ++r) {
-    const int token = first_token + r / g.pack;
-    if (token >= p.tokens_present(request) || r % g.pack >= pack.num_heads) continue;
-    const int head = pack.first_head + r % g.pack;
-    State state{std::vector<float>(g.head_dim)};
-    const int end = std::min(keys.end, request.visible_keys(token, p.is_causal(*p.plan.header)));
-    for (int key = keys.begin; key < end; ++key) {
-      const auto [page, slot] = p.place_of(request, index, key);
-      if (page < 0) continue;
-      float dot = 0;
-      for (int i = 0; i < g.head_dim; ++i) {
-        dot += load(p.kv.dtype, p.q.at(request.q_begin + token, head), i) *
-               load(p.kv.dtype, p.kv.k.row(page, slot, pack.kv_head), i);
-      }
-      const char* value = p.kv.v.row(page, slot, pack.kv_head);
-      state.add(dot * p.scale_log2, [&](int i) { return load(p.kv.dtype, value, i); });
+void clear_unowned_rows(const RunParams& p) {
+  const PlanHeader& header = *p.plan.header;
+  const size_t head_bytes = static_cast<size_t>(p.geometry.head_dim) * element_bytes(p.kv.dtype);
+  for (int row = p.first_unowned_row(header); row < p.num_rows; ++row) {
+    if (!p.is_unowned(header, row)) continue;
+    for (int head = 0; head < p.geometry.num_qo_heads; ++head) {
+      std::memset(p.out.at(row, head), 0, head_bytes);
+      if (p.lse.data != nullptr) *reinterpret_cast<float*>(p.lse.at(row, head)) = -kInfinity;
     }
-    if (parts > 1) {
-      for (int i = 0; i < g.head_dim; ++i) partial(part)[r * g.tile_dim + i] = state.at(i);
-      partial(part)[rows * g.tile_dim + r] = state.lse();
-      if (!merges) continue;
-      state = {std::vector<float>(g.head_dim)};
-      for (int i = 0; i < parts; ++i) {
-        const float* from = partial(i);
-        state.add(from[rows * g.tile_dim + r], [&](int c) { return from[r * g.tile_dim + c]; });
-      }
-    }
-    write(p, request.q_begin + token, head, state);
   }
 }
 
 }  // namespace
 
 void run(const RunParams& p) {
-  const Geometry& g = p.geometry;
-  const PlanHeader& header = *p.plan.header;
-  p.check_rows(header);
-  for (int team = 0; team < p.num_teams; ++team) {
-    for (const Segment* s = p.plan.first_segments + team; s != nullptr && s->parts != 0;
-         s = s->next < 0 ? nullptr : p.plan.segments + s->next) {
-      for (int member = 0; member < g.team_size; ++member) {
-        run_tile(p, s->request, s->request_index, g.pack_at(s->first_pack + member), 0, kDecodeRows,
-                 {s->key_begin, s->key_end}, team - s->first_team, s->parts,
-                 p.plan.decode_counters[s->first_team * g.team_size + member], [&](int part) {
-                   return p.decode_partials +
-                          decode_slot(g, *s, part, member) * g.partial_floats(kDecodeRows);
-                 });
-      }
-    }
-  }
-  for (int i = 0; i < header.num_items; ++i) {
-    const PrefillItem item = prefill_item(g, p.plan.entries, header.num_entries, i);
-    const int counter = item.splits > 1 ? item.first_slot * kCountersPerItem : 0;
-    run_tile(p, item.request, item.request_index, g.pack_at(item.pack_index), item.first_token,
-             kPrefillRows, prefill_keys(g, item, p.is_causal(header)), item.split, item.splits,
-             p.plan.prefill_counters[counter], [&](int split) {
-               return p.prefill_partials +
-                      (item.first_slot + split) * g.partial_floats(kPrefillRows);
-             });
-  }
-  for (int row = p.first_unowned_row(header); row < p.num_rows; ++row) {
-    if (!p.is_unowned(header, row)) continue;
-    for (int head = 0; head < g.num_qo_heads; ++head) {
-      write(p, row, head, {std::vector<float>(g.head_dim)});
-    }
-  }
+  simd::target();  // Throws for a bad OCTAVO_SIMD, which a thread must not.
+  const int64_t num_items = p.plan.header->num_items;
+  p.check_rows(*p.plan.header);
+  // Teams come last: they are short and equal, so they even out what the items leave.
+  parallel_for(num_items + p.num_teams, [&](int64_t task) {
+    if (task < num_items) return run_item(p, static_cast<int>(task));
+    run_team(p, static_cast<int>(task - num_items));
+  });
+  clear_unowned_rows(p);
 }
 
 }  // namespace octavo::attention::cpu

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/parallel.h"
+#include "core/weigher.h"
 #include "merge/params.h"
 #include "simd/convert-inl.h"
 #include "simd/dispatch.h"

@@ -5,6 +5,7 @@
 
 #include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/weigher.h"
 #include "merge/params.h"
 #include "ptx/grid.cuh"
 

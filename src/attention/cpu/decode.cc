@@ -1,0 +1,275 @@
+// Attention for few query rows, bound by memory.
+//
+// Layout: lanes run along the head. K and V go from the cache's pages straight into registers,
+// where up to four rows share each conversion. Order: a team's tiles take turns on each block of
+// keys, so that together they read whole pages. While a tile works on a block it prefetches its
+// rows of the next one, a little at each step, which keeps memory busy during the arithmetic.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "attention/cpu/decode.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include <cstring>
+
+#include "attention/cpu/tile.h"
+#include "octavo/limits.h"
+#include "simd/convert-inl.h"
+#include "simd/dispatch.h"
+#include "simd/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace octavo::attention::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+namespace sv = simd::HWY_NAMESPACE;
+using sv::Floats;
+using sv::kLanes;
+
+constexpr int kBlockKeys = 16;
+// Vectors of sums in either product: enough to hide the latency of two multiply-add units.
+constexpr int kSums = 8;
+constexpr int kMaxRows = 4;
+static_assert(kBlockKeys % kLanes == 0 && kBlockKeys % kSums == 0);
+static_assert(kDecodeRows % kMaxRows == 0 && limits::kMaxHeadDim % kLanes == 0);
+static_assert(kLanes <= 2 * limits::kHeadDimStep, "a head must end on a whole or a half vector");
+
+using Block = KeyBlock<kBlockKeys>;
+using Scores = float[kBlockKeys];
+
+// The lanes of `q` beyond the head are 0.
+struct Row {
+  HWY_ALIGN float q[limits::kMaxHeadDim];
+  HWY_ALIGN float total[limits::kMaxHeadDim];
+  HWY_ALIGN float sums[kLanes];
+  float max;
+  int visible_keys;
+};
+
+// One head's keys or values in a block, and those to prefetch.
+template <class T>
+struct Operand {
+  const char* const* rows;
+  const char* const* next_rows;
+  int64_t offset;
+
+  const T* row(int key) const { return reinterpret_cast<const T*>(rows[key] + offset); }
+  const char* next_row(int key) const { return next_rows[key] + offset; }
+};
+
+// A vector, or with kHalf its lower half and zeros.
+template <bool kHalf, class T>
+HWY_INLINE Floats load_part(const T* from) {
+  const sv::Tag d;
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (kHalf) return hn::ZeroExtendVector(d, sv::load(hn::Half<sv::Tag>{}, from));
+#endif
+  return sv::load(d, from);
+}
+
+constexpr bool kMayEndOnHalf = kLanes > limits::kHeadDimStep;
+
+template <class T, int kRows, bool kHalf>
+HWY_INLINE void add_products(const Row* rows, const T* const* keys, int column, Floats* sums) {
+  constexpr int kKeys = kSums / kRows;
+  const sv::Tag d;
+  HWY_UNROLL(8)
+  for (int key = 0; key < kKeys; ++key) {
+    const Floats k = load_part<kHalf>(keys[key] + column);
+    HWY_UNROLL(4)
+    for (int row = 0; row < kRows; ++row) {
+      Floats& sum = sums[row * kKeys + key];
+      sum = hn::MulAdd(hn::Load(d, rows[row].q + column), k, sum);
+    }
+  }
+}
+
+template <class T, int kRows>
+HWY_INLINE void score(const Row* rows, const Operand<T>& k, int num_keys, int dim, Scores* scores) {
+  constexpr int kKeys = kSums / kRows;
+  const sv::Tag d;
+  for (int first = 0; first < num_keys; first += kKeys) {
+    const T* keys[kKeys];
+    HWY_UNROLL(8)
+    for (int key = 0; key < kKeys; ++key) {
+      keys[key] = k.row(first + key);
+      prefetch(k.next_row(first + key), dim * sizeof(T));
+    }
+    Floats sums[kSums];
+    HWY_UNROLL(8)
+    for (Floats& sum : sums) sum = hn::Zero(d);
+    int column = 0;
+    HWY_UNROLL(2)
+    for (; column + kLanes <= dim; column += kLanes) {
+      add_products<T, kRows, false>(rows, keys, column, sums);
+    }
+    if (kMayEndOnHalf && column < dim)
+      add_products<T, kRows, kMayEndOnHalf>(rows, keys, column, sums);
+    float dots[kSums];
+    sv::store_four_sums(sums[0], sums[1], sums[2], sums[3], dots);
+    sv::store_four_sums(sums[4], sums[5], sums[6], sums[7], dots + 4);
+    HWY_UNROLL(4)
+    for (int64_t row = 0; row < kRows; ++row) {
+      std::memcpy(scores[row] + first, dots + row * kKeys, kKeys * sizeof(float));
+    }
+  }
+}
+
+// Turns the first `seen` scores into weights and the rest into 0. Returns the factor by which the
+// row's total so far shrinks.
+HWY_INLINE float softmax(Row& row, float* scores, int seen, float scale_log2) {
+  const sv::Tag d;
+  const Floats scale = hn::Set(d, scale_log2);
+  std::fill(scores + seen, scores + kBlockKeys, -kInfinity);
+  Floats top = hn::Load(d, scores);
+  for (int key = kLanes; key < kBlockKeys; key += kLanes)
+    top = hn::Max(top, hn::Load(d, scores + key));
+  Floats sums = hn::Load(d, row.sums);
+  float keep = 1.0F;
+  if (HWY_UNLIKELY(!hn::AllFalse(d, hn::Gt(top, hn::Set(d, row.max))))) {
+    const float max = sv::max_of_lanes(d, top);
+    const Floats shrink = sv::exp2(d, hn::Set(d, (row.max - max) * scale_log2));
+    sums = hn::Mul(sums, shrink);
+    keep = hn::GetLane(shrink);
+    row.max = max;
+  }
+  for (int key = 0; key < kBlockKeys; key += kLanes) {
+    const Floats weights =
+        sv::exp2(d, hn::Mul(hn::Sub(hn::Load(d, scores + key), hn::Set(d, row.max)), scale));
+    hn::Store(weights, d, scores + key);
+    sums = hn::Add(sums, weights);
+  }
+  hn::Store(sums, d, row.sums);
+  return keep;
+}
+
+// What the second product needs of a block.
+template <int kRows>
+struct Weights {
+  HWY_ALIGN Scores of_keys[kRows];
+  float keep[kRows];
+  int num_keys;
+};
+
+// Adds the weighted values to kVectors vectors of each row's total.
+template <class T, int kRows, int kVectors, bool kHalf = false>
+HWY_INLINE void weigh_strip(Row* rows, const Operand<T>& v, const Weights<kRows>& weights,
+                            int column) {
+  const sv::Tag d;
+  Floats sums[kRows][kVectors];
+  HWY_UNROLL(8)
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(d);
+  for (int key = 0; key < weights.num_keys; ++key) {
+    prefetch(v.next_row(key) + column * sizeof(T), sizeof(T) * kVectors * kLanes);
+    HWY_UNROLL(8)
+    for (int i = 0; i < kVectors; ++i) {
+      const Floats value = load_part<kHalf>(v.row(key) + column + i * kLanes);
+      HWY_UNROLL(4)
+      for (int row = 0; row < kRows; ++row) {
+        sums[row][i] = hn::MulAdd(hn::Set(d, weights.of_keys[row][key]), value, sums[row][i]);
+      }
+    }
+  }
+  HWY_UNROLL(8)
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int row = i / kVectors;
+    float* total = rows[row].total + column + i % kVectors * kLanes;
+    const Floats keep = hn::Set(d, weights.keep[row]);
+    hn::Store(hn::MulAdd(hn::Load(d, total), keep, sums[row][i % kVectors]), d, total);
+  }
+}
+
+// Covers the head from `column` on, with the widest strips that fit.
+template <class T, int kRows, int kVectors>
+HWY_INLINE void weigh(Row* rows, const Operand<T>& v, const Weights<kRows>& weights, int column,
+                      int dim) {
+  for (; column + kVectors * kLanes <= dim; column += kVectors * kLanes) {
+    weigh_strip<T, kRows, kVectors>(rows, v, weights, column);
+  }
+  if constexpr (kVectors > 1) {
+    weigh<T, kRows, kVectors / 2>(rows, v, weights, column, dim);
+  } else if constexpr (kMayEndOnHalf) {
+    if (column < dim) weigh_strip<T, kRows, 1, true>(rows, v, weights, column);
+  }
+}
+
+template <class T, int kRows>
+HWY_NOINLINE void attend_block(Row* rows, const Block& block, const Operand<T> k,
+                               const Operand<T> v, int dim, float scale_log2) {
+  Weights<kRows> weights;
+  weights.num_keys = block.seen(rows[kRows - 1].visible_keys);
+  score<T, kRows>(rows, k, weights.num_keys, dim, weights.of_keys);
+  for (int i = 0; i < kRows; ++i) {
+    weights.keep[i] =
+        softmax(rows[i], weights.of_keys[i], block.seen(rows[i].visible_keys), scale_log2);
+  }
+  weigh<T, kRows, kSums / kRows>(rows, v, weights, 0, dim);
+}
+
+// Rows go in fours, then a two or a one. A last three is padded with a copy of its last row.
+template <class T>
+void start_rows(const RunParams& p, const Tile& tile, Row* rows) {
+  const int dim = p.geometry.head_dim;
+  const int count = tile.num_rows + (tile.num_rows % kMaxRows == 3 ? 1 : 0);
+  for (int i = 0; i < count; ++i) {
+    const int row = std::min(i, tile.num_rows - 1);
+    rows[i] = {.max = kLowestScore, .visible_keys = tile.visible_keys(row)};
+    sv::convert_row(reinterpret_cast<const T*>(tile.at(p.q, row)), rows[i].q, dim);
+  }
+}
+
+template <class T>
+void attend_rows(const RunParams& p, const Tile& tile, Row* rows, const Block& block,
+                 const Block& next) {
+  const int dim = p.geometry.head_dim;
+  const int head = tile.pack.kv_head;
+  const Operand<T> k{block.k.data(), next.k.data(), head * p.kv.k.head_stride};
+  const Operand<T> v{block.v.data(), next.v.data(), head * p.kv.v.head_stride};
+  int row = 0;
+  for (; row + 2 < tile.num_rows; row += kMaxRows) {
+    attend_block<T, kMaxRows>(rows + row, block, k, v, dim, p.scale_log2);
+  }
+  if (tile.num_rows - row == 2) attend_block<T, 2>(rows + row, block, k, v, dim, p.scale_log2);
+  if (tile.num_rows - row == 1) attend_block<T, 1>(rows + row, block, k, v, dim, p.scale_log2);
+}
+
+template <class T>
+void attend_team(const RunParams& p, std::span<const Tile> team) {
+  Row rows[kMaxTeamSize][kDecodeRows];
+  for (size_t i = 0; i < team.size(); ++i) start_rows<T>(p, team[i], rows[i]);
+
+  const Tile& first = team.front();
+  Block blocks[2];
+  blocks[0].locate(p, first, first.keys.begin);
+  for (int turn = 0; blocks[turn].begin < first.keys.end; turn ^= 1) {
+    const Block& block = blocks[turn];
+    Block& next = blocks[turn ^ 1];
+    next.locate(p, first, block.begin + kBlockKeys);
+    for (size_t i = 0; i < team.size(); ++i) {
+      attend_rows<T>(p, team[i], rows[i], block, next.count > 0 ? next : block);
+    }
+  }
+
+  const sv::Tag d;
+  for (size_t i = 0; i < team.size(); ++i) {
+    for (int r = 0; r < team[i].num_rows; ++r) {
+      const Row& row = rows[i][r];
+      finish_row(p, team[i], r, row.total, row.max, sv::sum_of_lanes(d, hn::Load(d, row.sums)));
+    }
+  }
+}
+
+}  // namespace
+
+void decode(const RunParams& p, std::span<const Tile> team) {
+  with_host_type(p.kv.dtype, []<class T>(T) { return &attend_team<T>; })(p, team);
+}
+
+}  // namespace octavo::attention::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+void octavo::attention::cpu::run_decode(const RunParams& p, std::span<const Tile> team) {
+  OCTAVO_SIMD_DISPATCH(decode)(p, team);
+}
+#endif
