@@ -1,9 +1,11 @@
 // Attention for few query rows, bound by memory.
 //
 // Layout: lanes run along the head. K and V go from the cache's pages straight into registers,
-// where up to four rows share each conversion. Order: a team's tiles take turns on each block of
-// keys, so that together they read whole pages. While a tile works on a block it prefetches its
-// rows of the next one, a little at each step, which keeps memory busy during the arithmetic.
+// where up to four rows share each conversion.
+//
+// Order: a team's tiles take turns on each block of keys, so that together they read whole pages.
+// Meanwhile they prefetch the next block, byte for byte as they consume this one and in the order
+// of its addresses, which keeps memory busy during the arithmetic.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "attention/cpu/decode.cc"
 #include <hwy/foreach_target.h>
@@ -46,15 +48,40 @@ struct Row {
   int visible_keys;
 };
 
-// One head's keys or values in a block, and those to prefetch.
+// Prefetches a list of rows in small steps.
+class Lookahead {
+ public:
+  Lookahead(const char* const* rows, size_t row_bytes)
+      : rows_(rows), row_bytes_(std::max(row_bytes, kCacheLineBytes)) {}
+
+  template <size_t kBytes>
+  HWY_INLINE void advance() {
+    constexpr size_t kStep = std::min(kBytes, kCacheLineBytes);
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kBytes; i += kStep) {
+      prefetch(*rows_ + offset_, kStep);
+      offset_ += kStep;
+      if (HWY_UNLIKELY(offset_ >= row_bytes_)) {
+        offset_ -= row_bytes_;
+        ++rows_;
+      }
+    }
+  }
+
+ private:
+  const char* const* rows_;
+  size_t row_bytes_;
+  size_t offset_ = 0;
+};
+
+// One head's keys or values in a block, and as many rows of the next block.
 template <class T>
 struct Operand {
   const char* const* rows;
-  const char* const* next_rows;
   int64_t offset;
+  Lookahead ahead;
 
   const T* row(int key) const { return reinterpret_cast<const T*>(rows[key] + offset); }
-  const char* next_row(int key) const { return next_rows[key] + offset; }
 };
 
 // A vector, or with kHalf its lower half and zeros.
@@ -85,22 +112,20 @@ HWY_INLINE void add_products(const Row* rows, const T* const* keys, int column, 
 }
 
 template <class T, int kRows>
-HWY_INLINE void score(const Row* rows, const Operand<T>& k, int num_keys, int dim, Scores* scores) {
+HWY_INLINE void score(const Row* rows, Operand<T> k, int num_keys, int dim, Scores* scores) {
   constexpr int kKeys = kSums / kRows;
   const sv::Tag d;
   for (int first = 0; first < num_keys; first += kKeys) {
     const T* keys[kKeys];
     HWY_UNROLL(8)
-    for (int key = 0; key < kKeys; ++key) {
-      keys[key] = k.row(first + key);
-      prefetch(k.next_row(first + key), dim * sizeof(T));
-    }
+    for (int key = 0; key < kKeys; ++key) keys[key] = k.row(first + key);
     Floats sums[kSums];
     HWY_UNROLL(8)
     for (Floats& sum : sums) sum = hn::Zero(d);
     int column = 0;
     HWY_UNROLL(2)
     for (; column + kLanes <= dim; column += kLanes) {
+      k.ahead.template advance<sizeof(T) * kKeys * kLanes>();
       add_products<T, kRows, false>(rows, keys, column, sums);
     }
     if (kMayEndOnHalf && column < dim)
@@ -120,7 +145,7 @@ HWY_INLINE void score(const Row* rows, const Operand<T>& k, int num_keys, int di
 HWY_INLINE float softmax(Row& row, float* scores, int seen, float scale_log2) {
   const sv::Tag d;
   const Floats scale = hn::Set(d, scale_log2);
-  std::fill(scores + seen, scores + kBlockKeys, -kInfinity);
+  if (HWY_UNLIKELY(seen < kBlockKeys)) std::fill(scores + seen, scores + kBlockKeys, -kInfinity);
   Floats top = hn::Load(d, scores);
   for (int key = kLanes; key < kBlockKeys; key += kLanes)
     top = hn::Max(top, hn::Load(d, scores + key));
@@ -153,14 +178,13 @@ struct Weights {
 
 // Adds the weighted values to kVectors vectors of each row's total.
 template <class T, int kRows, int kVectors, bool kHalf = false>
-HWY_INLINE void weigh_strip(Row* rows, const Operand<T>& v, const Weights<kRows>& weights,
-                            int column) {
+HWY_INLINE void weigh_strip(Row* rows, Operand<T>& v, const Weights<kRows>& weights, int column) {
   const sv::Tag d;
   Floats sums[kRows][kVectors];
   HWY_UNROLL(8)
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(d);
   for (int key = 0; key < weights.num_keys; ++key) {
-    prefetch(v.next_row(key) + column * sizeof(T), sizeof(T) * kVectors * kLanes);
+    if constexpr (!kHalf) v.ahead.template advance<sizeof(T) * kVectors * kLanes>();
     HWY_UNROLL(8)
     for (int i = 0; i < kVectors; ++i) {
       const Floats value = load_part<kHalf>(v.row(key) + column + i * kLanes);
@@ -181,7 +205,7 @@ HWY_INLINE void weigh_strip(Row* rows, const Operand<T>& v, const Weights<kRows>
 
 // Covers the head from `column` on, with the widest strips that fit.
 template <class T, int kRows, int kVectors>
-HWY_INLINE void weigh(Row* rows, const Operand<T>& v, const Weights<kRows>& weights, int column,
+HWY_INLINE void weigh(Row* rows, Operand<T>& v, const Weights<kRows>& weights, int column,
                       int dim) {
   for (; column + kVectors * kLanes <= dim; column += kVectors * kLanes) {
     weigh_strip<T, kRows, kVectors>(rows, v, weights, column);
@@ -194,8 +218,8 @@ HWY_INLINE void weigh(Row* rows, const Operand<T>& v, const Weights<kRows>& weig
 }
 
 template <class T, int kRows>
-HWY_NOINLINE void attend_block(Row* rows, const Block& block, const Operand<T> k,
-                               const Operand<T> v, int dim, float scale_log2) {
+HWY_NOINLINE void attend_block(Row* rows, const Block& block, const Operand<T>& k, Operand<T> v,
+                               int dim, float scale_log2) {
   Weights<kRows> weights;
   weights.num_keys = block.seen(rows[kRows - 1].visible_keys);
   score<T, kRows>(rows, k, weights.num_keys, dim, weights.of_keys);
@@ -218,13 +242,29 @@ void start_rows(const RunParams& p, const Tile& tile, Row* rows) {
   }
 }
 
+using TeamRows = std::array<const char*, kMaxTeamSize * kBlockKeys>;
+
+// Lists the rows that a team reads in a block, in the order in which they lie in a page.
+void list_rows(std::span<const Tile> team, const KvPlane& plane, const char* const* keys,
+               TeamRows& list) {
+  const bool heads_adjoin = plane.token_stride == 0 || plane.head_stride < plane.token_stride;
+  const size_t key_step = heads_adjoin ? team.size() : 1;
+  const size_t member_step = heads_adjoin ? 1 : kBlockKeys;
+  for (size_t member = 0; member < team.size(); ++member) {
+    const int64_t offset = team[member].pack.kv_head * plane.head_stride;
+    for (int key = 0; key < kBlockKeys; ++key) {
+      list[key * key_step + member * member_step] = keys[key] + offset;
+    }
+  }
+}
+
 template <class T>
 void attend_rows(const RunParams& p, const Tile& tile, Row* rows, const Block& block,
-                 const Block& next) {
+                 const char* const* next_k, const char* const* next_v) {
   const int dim = p.geometry.head_dim;
   const int head = tile.pack.kv_head;
-  const Operand<T> k{block.k.data(), next.k.data(), head * p.kv.k.head_stride};
-  const Operand<T> v{block.v.data(), next.v.data(), head * p.kv.v.head_stride};
+  const Operand<T> k{block.k.data(), head * p.kv.k.head_stride, {next_k, dim * sizeof(T)}};
+  const Operand<T> v{block.v.data(), head * p.kv.v.head_stride, {next_v, dim * sizeof(T)}};
   int row = 0;
   for (; row + 2 < tile.num_rows; row += kMaxRows) {
     attend_block<T, kMaxRows>(rows + row, block, k, v, dim, p.scale_log2);
@@ -245,8 +285,19 @@ void attend_team(const RunParams& p, std::span<const Tile> team) {
     const Block& block = blocks[turn];
     Block& next = blocks[turn ^ 1];
     next.locate(p, first, block.begin + kBlockKeys);
+    if (block.count == 0) continue;
+    const Block& ahead = next.count > 0 ? next : block;
+    TeamRows next_k;
+    TeamRows next_v;
+    list_rows(team, p.kv.k, ahead.k.data(), next_k);
+    list_rows(team, p.kv.v, ahead.v.data(), next_v);
+    // Starts all the TLB's page walks at once. Met one by one, they cost pages of 1 a third more.
+    for (int key = 0; key < kBlockKeys; ++key) {
+      prefetch(ahead.k[key], 1);
+      prefetch(ahead.v[key], 1);
+    }
     for (size_t i = 0; i < team.size(); ++i) {
-      attend_rows<T>(p, team[i], rows[i], block, next.count > 0 ? next : block);
+      attend_rows<T>(p, team[i], rows[i], block, &next_k[i * kBlockKeys], &next_v[i * kBlockKeys]);
     }
   }
 

@@ -4,8 +4,8 @@
 // two vectors of rows, so the softmax needs no shuffle, and both products are the same loop: single
 // elements of K or V, broadcast, times lines of a panel. K and V need no transpose either. A block
 // of them is converted to float32 once and serves every panel.
-// Masking: a panel stops at the last key that its last row sees, so little of the diagonal is
-// wasted.
+//
+// Masking: a panel stops at the last key that its last row sees, so little work is masked away.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "attention/cpu/prefill.cc"
 #include <hwy/foreach_target.h>
