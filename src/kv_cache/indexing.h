@@ -42,20 +42,33 @@ struct TokenPositions {
     Fault fault{};
     if (i < kv_lens.size && !is_sound(i, fault)) faults.report(fault);
     if (i >= live_rows(num_rows, num_tokens)) return;
-    // The first request that ends after token i.
+    const int64_t request = owner(i);
+    batch_indices.set(i, request);
+    positions.set(i, request < 0 ? 0 : kv_lens[request] - (qo_indptr[request + 1] - i));
+  }
+
+  // The sound request that holds a token, or -1.
+  OCTAVO_HD int64_t owner(int64_t token) const {
+    if (kv_lens.size == 0) return -1;
+    const auto holds_token = [&](int64_t request) {
+      return qo_indptr[request] <= token && token < qo_indptr[request + 1];
+    };
     int64_t request = 0;
-    for (int64_t high = kv_lens.size; request < high;) {
-      const int64_t middle = (request + high) / 2;
-      if (qo_indptr[middle + 1] > i) {
-        high = middle;
+    for (int64_t high = kv_lens.size - 1; request < high;) {
+      const int64_t middle = (request + high + 1) / 2;
+      if (qo_indptr[middle] <= token) {
+        request = middle;
       } else {
-        request = middle + 1;
+        high = middle - 1;
       }
     }
-    const bool owned =
-        request < kv_lens.size && qo_indptr[request] <= i && is_sound(request, fault);
-    batch_indices.set(i, owned ? request : -1);
-    positions.set(i, owned ? kv_lens[request] - (qo_indptr[request + 1] - i) : 0);
+    Fault fault{};
+    if (is_sound(request, fault)) return holds_token(request) ? request : -1;
+    // A bad offset may have led the search astray.
+    for (request = 0; request < kv_lens.size; ++request) {
+      if (holds_token(request) && is_sound(request, fault)) return request;
+    }
+    return -1;
   }
 
   OCTAVO_HD bool is_sound(int64_t request, Fault& fault) const {
