@@ -2,7 +2,8 @@
 //
 // `Crew` is who runs them, one thread or a thread block. All its members make the same calls:
 //   for_each(n, f)       f(i) for each i in [0, n)
-//   scan(n, value, use)  use(i, value(i), the sum of the values before i); returns the whole sum
+//   scan(n, value, use)  use(i, value(i), the sum of the values before i); returns the whole sum.
+//                        Whoever called value(i) calls use(i) next.
 // Writes made in one call are visible to everyone in the next.
 #pragma once
 
@@ -80,10 +81,11 @@ struct Load {
 // Snapshots the requests and lists those of each kind.
 template <class Crew>
 OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
+  Request request{};
   const auto read = [&](int i) {
     const Span queries = p.lengths.queries(i, p.faults);
     const Span keys = p.lengths.keys(i, p.faults);
-    p.plan.requests[i] = {queries.begin, queries.length, keys.begin, keys.length};
+    p.plan.requests[i] = request = {queries.begin, queries.length, keys.begin, keys.length};
     Census one;
     one.num_rows = queries.begin + queries.length;
     one.dropped = queries.valid ? 0 : 1;
@@ -98,8 +100,8 @@ OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
     return one;
   };
   const auto list = [&](int i, const Census& one, const Census& before) {
-    if (one.decodes != 0) p.plan.pending_decodes[before.decodes] = {before.decode_cost, i};
-    if (one.prefills != 0) p.plan.pending_prefills[before.prefills] = {one.longest_prefill, i};
+    if (one.decodes != 0) p.plan.pending_decodes[before.decodes] = {request, before.decode_cost, i};
+    if (one.prefills != 0) p.plan.pending_prefills[before.prefills] = {request, request.kv_len, i};
   };
   return crew.scan(p.lengths.num_requests, read, list);
 }
@@ -122,7 +124,7 @@ class DecodeLine {
     const int split_teams = p.resources.split_teams;
     may_split_ = teams <= split_teams || num_units() < split_teams;
     if (may_split_) teams = min_of(teams, split_teams);
-    run_ = max_of<int64_t>(ceil_div<int64_t>(request_costs_ * units_per_request_, teams),
+    run_ = max_of<int64_t>(quotient(request_costs_ * units_per_request_ + teams - 1, teams),
                            kShortestRun);
   }
 
@@ -145,7 +147,13 @@ class DecodeLine {
   }
 
  private:
-  OCTAVO_HD int team_at(int64_t position) const { return static_cast<int>(position / run_); }
+  // A GPU divides 32 bits several times faster than 64.
+  static OCTAVO_HD int64_t quotient(int64_t a, int64_t b) {
+    return (a | b) >> 32 == 0 ? static_cast<uint32_t>(a) / static_cast<uint32_t>(b) : a / b;
+  }
+  OCTAVO_HD int team_at(int64_t position) const {
+    return static_cast<int>(quotient(position, run_));
+  }
 
   const Pending* pending_;
   int num_requests_;
@@ -164,8 +172,7 @@ OCTAVO_HD void cut_decodes(const Crew& crew, const PlanParams& p, const Census& 
     const DecodeLine::Unit unit = line.unit(u);
     const int team_before = u > 0 ? line.unit(u - 1).last_team : -1;
     const int team_after = u + 1 < line.num_units() ? line.unit(u + 1).first_team : -1;
-    const int index = p.plan.pending_decodes[u / line.units_per_request()].request_index;
-    const Request request = p.plan.requests[index];
+    const auto [request, start, index] = p.plan.pending_decodes[u / line.units_per_request()];
     for (int team = unit.first_team; team <= unit.last_team; ++team) {
       const Segment segment{
           request,
@@ -196,9 +203,7 @@ OCTAVO_HD Load load_of(const PlanParams& p, const Request& request, int chunk) {
 
 template <class Crew>
 OCTAVO_HD Load total_load(const Crew& crew, const PlanParams& p, const Census& census, int chunk) {
-  const auto one = [&](int k) {
-    return load_of(p, p.plan.requests[p.plan.pending_prefills[k].request_index], chunk);
-  };
+  const auto one = [&](int k) { return load_of(p, p.plan.pending_prefills[k].request, chunk); };
   return crew.scan(census.prefills, one, [](int, const Load&, const Load&) {});
 }
 

@@ -121,7 +121,8 @@ struct PlanHeader {
 };
 
 // The planner's note of a request that it has yet to cut.
-struct Pending {
+struct alignas(16) Pending {
+  Request request;
   int64_t key;  // Decode: the cost of the requests before it. Prefill: its KV length.
   int request_index;
 };

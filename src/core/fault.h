@@ -68,7 +68,8 @@ struct FaultSink {
   // Whether low <= found <= high; reports a fault if not.
   OCTAVO_HD bool expect(FaultKind kind, int64_t item, int64_t found, int64_t low,
                         int64_t high) const {
-    if (found >= low && found <= high) return true;
+    if (found >= low && found <= high) [[likely]]
+      return true;
     report({kind, item, found, low, high});
     return false;
   }

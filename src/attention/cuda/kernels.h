@@ -14,11 +14,17 @@ struct Turn {
   Stream stream = nullptr;
 };
 
-// Decode work. Needs 16-byte alignment.
-void launch_decode(const RunParams& params, Turn turn);
-// Prefill work on Hopper. Needs 16-byte alignment.
-void launch_prefill_sm90(const RunParams& params, Turn turn);
+// Decode work; always first. Needs 16-byte alignment.
+void launch_decode(const RunParams& params, Stream stream);
 // Prefill work, and decode work too if it is first: any alignment and any GPU, but slow.
 void launch_generic(const RunParams& params, Turn turn);
 
 }  // namespace octavo::attention::cuda
+
+namespace octavo::attention::sm90 {
+
+// Prefill work on Hopper. Needs 16-byte alignment, and queries that a tensor map can describe.
+bool can_prefill(const RunParams& params);
+void launch_prefill(const RunParams& params, cuda::Turn turn);
+
+}  // namespace octavo::attention::sm90

@@ -98,18 +98,24 @@ __device__ void plan_with(const PlanParams& given, Starts starts, const int32_t*
   redirect(params.lengths.kv_indptr, starts.kv_indptr);
   redirect(params.lengths.kv_lens, starts.counts);
   redirect(params.lengths.last_page_lens, starts.counts);
+  // Each trip through global memory costs a small batch a good part of a microsecond.
+  __shared__ Pending pending[2][kThreads];
+  if (params.lengths.num_requests <= kThreads) {
+    params.plan.pending_decodes = pending[0];
+    params.plan.pending_prefills = pending[1];
+  }
   make_plan(BlockCrew{}, params);
 }
 
 template <int kValues>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     plan_kernel(const __grid_constant__ PlanArgs<kValues> args) {
   ptx::release_next_grid();
   ptx::wait_for_prior_grid();
   plan_with(args.params, args.starts, args.staged ? args.params.plan.staging : args.values);
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     stage_kernel(const __grid_constant__ StageArgs<kMostValues> args) {
   ptx::wait_for_prior_grid();
   for (int i = threadIdx.x; i < args.count; i += kThreads) args.destination[i] = args.values[i];

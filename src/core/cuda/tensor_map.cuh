@@ -1,0 +1,35 @@
+// Tensor maps, which tell the tensor memory accelerator how a tensor lies in memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace octavo::gpu {
+
+struct MapAxis {
+  int64_t size;
+  int64_t stride;  // In bytes; ignored for the innermost axis.
+  int box;         // Elements that one copy moves along it.
+};
+
+inline bool is_map_stride(int64_t bytes) {
+  return bytes >= 0 && bytes < (int64_t{1} << 40) && bytes % 16 == 0;
+}
+
+// A map of 16-bit elements whose boxes land under the 128-byte swizzle. Axes run from the
+// innermost, and none is empty.
+CUtensorMap make_tensor_map(const void* base, std::initializer_list<MapAxis> axes);
+
+// A map for ptx::load_rows: boxes of 64 channels by `box_rows` rows, anywhere at all. `base` must
+// be mapped memory, because TMA may touch it even for a box that reads nothing.
+inline CUtensorMap make_row_map(const void* base, int channels, int box_rows, int64_t row_stride) {
+  constexpr int64_t kDigit = int64_t{1} << 30;
+  return make_tensor_map(base, {{channels, 0, 64},
+                                {box_rows, row_stride, box_rows},
+                                {kDigit, 16, 1},
+                                {kDigit, 16 * kDigit, 1}});
+}
+
+}  // namespace octavo::gpu
