@@ -16,7 +16,13 @@ inline constexpr int kHeadDimStep = 8;
 inline constexpr int kMaxSequenceLength = 1 << 28;
 /// Query rows of one attention batch, times its query heads.
 inline constexpr int64_t kMaxQueryVectors = 1 << 30;
-/// Head size when appending to a cache or merging states.
+/// Head size when appending to a cache, merging states or applying RoPE.
 inline constexpr int kMaxVectorLength = 1 << 16;
+
+/// One tensor of a norm, an activation or RoPE: its rows (tokens times heads), the length of its
+/// last axis, and its elements.
+inline constexpr int kMaxRows = 1 << 28;
+inline constexpr int kMaxRowWidth = 1 << 24;
+inline constexpr int64_t kMaxRowElements = int64_t{1} << 35;
 
 }  // namespace octavo::limits

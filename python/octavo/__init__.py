@@ -1,5 +1,8 @@
 """Octavo: kernels for LLM serving, on Hopper GPUs and CPUs."""
 
+from ._activation import gelu_and_mul as gelu_and_mul
+from ._activation import gelu_tanh_and_mul as gelu_tanh_and_mul
+from ._activation import silu_and_mul as silu_and_mul
 from ._attention import Attention as Attention
 from ._attention import attend as attend
 from ._attention import attention_scratch_bytes as attention_scratch_bytes
@@ -9,6 +12,11 @@ from ._kv_cache import kv_lengths as kv_lengths
 from ._kv_cache import token_positions as token_positions
 from ._merge import merge_state as merge_state
 from ._merge import merge_states as merge_states
+from ._norm import layer_norm as layer_norm
+from ._norm import rms_norm as rms_norm
+from ._rope import Rotary as Rotary
+from ._rope import rope as rope
+from ._rope import rope_append_kv as rope_append_kv
 from ._runtime import check as check
 
 __version__ = "0.1.0"

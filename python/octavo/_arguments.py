@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 KvCache = Tensor | Sequence[Tensor]
@@ -16,6 +17,11 @@ def as_tensor(op: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
     return value
+
+
+def new_like(op: str, name: str, value: object) -> Tensor:
+    """A dense output with the shape, dtype and device of an argument."""
+    return torch.empty_like(as_tensor(op, name, value), memory_format=torch.contiguous_format)
 
 
 def as_pair(op: str, out: tuple[_Item, _Item]) -> tuple[_Item, _Item]:

@@ -8,12 +8,16 @@ from ._native import lib
 
 # In every build. A name is never removed, and never changes its meaning.
 _FEATURES = (
+    "activation",
     "attention",
     "attention.one_call",
     "attention.ragged",
     "cpu",
     "kv_cache.append",
     "merge",
+    "norm",
+    "rope",
+    "rope.append",
 )
 
 

@@ -25,6 +25,8 @@ Words words_for(FaultKind kind) {
     case FaultKind::kSlot: return {"token", "its slot"};
     case FaultKind::kBatchIndex: return {"token", "its batch index"};
     case FaultKind::kPosition: return {"token", "its position"};
+    case FaultKind::kRotaryPosition: return {"token", "its position in the cos/sin table"};
+    case FaultKind::kTokenOffset: return {"request", "its offset in indptr"};
   }
   return {"item", "its value"};
 }

@@ -22,6 +22,8 @@ enum class FaultKind : uint32_t {
   kSlot,
   kBatchIndex,
   kPosition,
+  kRotaryPosition,
+  kTokenOffset,
 };
 
 struct Fault {

@@ -11,6 +11,7 @@ from octavo._info import _build
 
 TARGETS = ["baseline", "avx2", "avx512"]
 TESTS = ["cpu/test_attention_tiles.py", "attention/test_edges.py", "merge"]
+TESTS += [f"layers/test_{op}.py" for op in ("norm", "activation", "rope")]
 
 
 @pytest.mark.parametrize("target", TARGETS[:-1])

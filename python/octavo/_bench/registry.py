@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, host
+from . import attention, host, layers
 from .row import Row
 
 ROWS: list[Row] = [
     *attention.ROWS,
+    *layers.ROWS,
     *host.ROWS,
 ]
 

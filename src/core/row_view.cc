@@ -1,0 +1,113 @@
+#include "core/row_view.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "octavo/limits.h"
+
+namespace octavo {
+namespace {
+
+std::string number_text(double value) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%g", value);
+  return text.data();
+}
+
+}  // namespace
+
+RowShape row_shape(const Checker& check, const char* name, const Tensor& x) {
+  check.dtype(name, x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  if (x.rank == 0) check.fail(name, "have an axis", "a scalar");
+  const int64_t width = x.shape[x.rank - 1];
+  const int64_t tokens = x.rank > 1 ? x.shape[0] : 1;
+  // In double, which is exact within the limits and cannot overflow beyond them.
+  double heads = 1;
+  for (int axis = 1; axis < x.rank - 1; ++axis) heads *= static_cast<double>(x.shape[axis]);
+  const double rows = std::max(static_cast<double>(tokens), 1.0) * std::max(heads, 1.0);
+  if (width > limits::kMaxRowWidth || rows > limits::kMaxRows ||
+      rows * static_cast<double>(width) > limits::kMaxRowElements) {
+    check.fail(name,
+               "have at most " + std::to_string(limits::kMaxRows) + " rows, " +
+                   std::to_string(limits::kMaxRowWidth) + " columns and " +
+                   std::to_string(limits::kMaxRowElements) + " elements",
+               "shape " + shape_text(x));
+  }
+  const int head_count = static_cast<int>(heads);
+  return {static_cast<int>(tokens), head_count, static_cast<int>(width),
+          Divisor(std::max(head_count, 1))};
+}
+
+RowView view_rows(const Checker& check, const char* name, const Tensor& tensor) {
+  check.on_device(name, tensor);
+  check.dense_last_axis(name, tensor);
+  const int bytes = element_bytes(tensor.dtype);
+  RowView view{static_cast<char*>(tensor.data), 0, 0, tensor.dtype};
+  // An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
+  if (tensor.rank > 1 && tensor.shape[0] > 1) view.token_stride = tensor.strides[0] * bytes;
+  int64_t heads = 1;
+  for (int axis = tensor.rank - 2; axis > 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    const int64_t stride = tensor.strides[axis] * bytes;
+    if (heads == 1) view.head_stride = stride;
+    if (stride != heads * view.head_stride && tensor.numel() > 0) {
+      check.fail(name, "have middle axes that can be viewed as one",
+                 "stride " + std::to_string(tensor.strides[axis]) + " on axis " +
+                     std::to_string(axis) + " of shape " + shape_text(tensor));
+    }
+    heads *= tensor.shape[axis];
+  }
+  return view;
+}
+
+RowView view_output_rows(const Checker& check, const char* name, const Tensor& out,
+                         const Tensor& like) {
+  check.dtype(name, out, {like.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
+  if (out.rank != like.rank ||
+      !std::equal(like.shape.begin(), like.shape.begin() + like.rank, out.shape.begin())) {
+    check.fail(name, "have shape " + shape_text(like), shape_text(out));
+  }
+  check.writable(name, out);
+  return view_rows(check, name, out);
+}
+
+RowView view_weights(const Checker& check, const char* name, const Tensor& weights, DType dtype,
+                     int width) {
+  if (!weights.present()) return {};
+  if (dtype == DType::kFloat32) check.dtype(name, weights, {dtype});
+  check.input(name, weights, {dtype, DType::kFloat32}, {width});
+  return view_rows(check, name, weights);
+}
+
+ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale) {
+  check_positive(check, name, scale.value);
+  if (!scale.tensor.present()) return {1.0F / scale.value};
+  check.on_device(name, scale.tensor);
+  check.dtype(name, scale.tensor, {DType::kFloat32});
+  if (scale.tensor.numel() != 1) {
+    check.fail(name, "have one element", "shape " + shape_text(scale.tensor));
+  }
+  return {1.0F / scale.value, static_cast<const float*>(scale.tensor.data)};
+}
+
+void check_finite(const Checker& check, const char* name, double value) {
+  if (!std::isfinite(value)) check.fail(name, "be finite", number_text(value));
+}
+
+void check_at_least(const Checker& check, const char* name, double value, double low) {
+  check_finite(check, name, value);
+  if (value < low) check.fail(name, "be at least " + number_text(low), number_text(value));
+}
+
+void check_positive(const Checker& check, const char* name, double value) {
+  check_finite(check, name, value);
+  if (value <= 0) check.fail(name, "be positive", number_text(value));
+}
+
+bool rows_aligned(const RowView& view, int elements) {
+  const int64_t bits = reinterpret_cast<intptr_t>(view.data) | view.token_stride | view.head_stride;
+  return (bits & (std::min(elements * element_bytes(view.dtype), 16) - 1)) == 0;
+}
+
+}  // namespace octavo

@@ -1,0 +1,101 @@
+// Vector steps that the per-layer kernels share: weights and outputs whose type is known only at
+// run time. Include after hwy/highway.h.
+#if defined(OCTAVO_SIMD_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OCTAVO_SIMD_ROWS_INL_H
+#undef OCTAVO_SIMD_ROWS_INL_H
+#else
+#define OCTAVO_SIMD_ROWS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "core/row_view.h"
+#include "simd/convert-inl.h"
+
+// Follows the parameters of a lambda that uses vectors.
+#ifndef OCTAVO_SIMD_STEP
+#define OCTAVO_SIMD_STEP HWY_ATTR __attribute__((always_inline))
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace octavo::simd::HWY_NAMESPACE {
+
+// Reads up to `count` weights of type T or float.
+template <class T>
+HWY_INLINE Floats load_weights(const RowView& weights, int64_t column, int64_t count) {
+  return weights.dtype == DType::kFloat32 ? load_n(Tag{}, weights.row<float>({}) + column, count)
+                                          : load_n(Tag{}, weights.row<T>({}) + column, count);
+}
+
+// Rounds to nearest even, saturates at `largest` and keeps NaN, as the GPU's conversion does.
+template <int kMantissaBits, int kBias>
+HWY_INLINE void store_float8(Floats value, float largest, char* to, int64_t count) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  const Tag d;
+  const hn::RebindToSigned<Tag> di;
+  const hn::Rebind<uint8_t, Tag> d8;
+  const Floats magnitude = hn::Min(hn::Abs(value), hn::Set(d, largest));
+  const auto bits = hn::BitCast(di, magnitude);
+  const auto odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(di, 1));
+  const auto rebias = hn::Set(di, (1 << (kDropped - 1)) - 1 - ((127 - kBias) << 23));
+  const auto normal = hn::ShiftRight<kDropped>(hn::Add(hn::Add(bits, rebias), odd));
+  // Floats near this one are as far apart as the subnormals, so the addition does the rounding.
+  const auto rounder = hn::Set(di, (128 - kBias + kDropped) << 23);
+  const auto subnormal =
+      hn::Sub(hn::BitCast(di, hn::Add(magnitude, hn::BitCast(d, rounder))), rounder);
+  auto code = hn::IfThenElse(hn::Lt(bits, hn::Set(di, (128 - kBias) << 23)), subnormal, normal);
+  code = hn::IfThenElse(hn::RebindMask(di, hn::Eq(value, value)), code, hn::Set(di, 0x7F));
+  const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(di, value)), hn::Set(di, 0x80));
+  const auto bytes = hn::DemoteTo(d8, hn::Or(code, sign));
+  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(bytes, d8, reinterpret_cast<uint8_t*>(to));
+  uint8_t part[kLanes];
+  hn::StoreU(bytes, d8, part);
+  std::memcpy(to, part, count);
+}
+
+// Writes up to `count` elements of a row whose `dtype` is that of T, or FP8.
+template <class T>
+HWY_INLINE void store_output(Floats value, DType dtype, char* row, int64_t column, int64_t count) {
+  if (dtype == DType::kFloat8E4M3) {
+    store_float8<3, 7>(value, 448.0F, row + column, count);
+  } else if (dtype == DType::kFloat8E5M2) {
+    store_float8<2, 15>(value, 57344.0F, row + column, count);
+  } else {
+    store_n(Tag{}, value, reinterpret_cast<T*>(row) + column, count);
+  }
+}
+
+// Calls step(column, count) for each vector of a row. Whole vectors get a constant count, which
+// folds the tail code of `step` away.
+template <class Step>
+HWY_INLINE void for_each_vector(int64_t width, const Step& step) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) step(column, int64_t{kLanes});
+  if (column < width) step(column, width - column);
+}
+
+// The sum of every lane of term(column, count) over a row. Runs are added up in double, so the
+// error does not grow with the width.
+template <class Term>
+HWY_INLINE float sum_over_row(int64_t width, const Term& term) {
+  constexpr int64_t kRun = int64_t{64} * kLanes;
+  const Tag d;
+  double total = 0;
+  for (int64_t first = 0; first < width; first += kRun) {
+    Floats sum = hn::Zero(d);
+    for_each_vector(std::min(kRun, width - first),
+                    [&](int64_t column, int64_t count)
+                        OCTAVO_SIMD_STEP { sum = hn::Add(sum, term(first + column, count)); });
+    total += hn::GetLane(hn::SumOfLanes(d, sum));
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace octavo::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
