@@ -74,10 +74,9 @@ class Batch:
         owners, positions = octavo.token_positions(self.qo_indptr, self.kv_lens, len(self.tokens))
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            cache = self.cache[layer]
-            q, k = self.model.rotate(q, positions), self.model.rotate(k, positions)
-            octavo.append_kv(
-                k, v, cache, batch_indices=owners, positions=positions, page_table=self.page_table
+            cache, rotary, table = self.cache[layer], self.model.rotary, self.page_table
+            q = octavo.rope_append_kv(
+                q, k, v, positions, rotary, cache, batch_indices=owners, page_table=table
             )
             return self.attention.run(q, cache)
 

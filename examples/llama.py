@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import linear
 from transformers import AutoConfig
+
+import octavo
+
+
+def rotary_of(rope: dict[str, Any]) -> octavo.Rotary:
+    if rope["rope_type"] not in ("default", "linear", "llama3"):
+        raise ValueError(f"this example has no {rope['rope_type']} RoPE")
+    rotary = octavo.Rotary(theta=rope["rope_theta"], scale=rope.get("factor", 1.0))
+    if rope["rope_type"] == "llama3":
+        context = rope["original_max_position_embeddings"]
+        rotary.llama3 = rope["low_freq_factor"], rope["high_freq_factor"], context
+    return rotary
 
 
 class Llama:
@@ -29,7 +42,7 @@ class Llama:
         self.eps: float = config.rms_norm_eps
         stop = config.eos_token_id
         self.stop_tokens: list[int] = stop if isinstance(stop, list) else [stop]
-        self.theta = config.rope_parameters["rope_theta"]
+        self.rotary = rotary_of(config.rope_parameters)
 
         weights: dict[str, Tensor] = {}
         for file in Path(name).glob("model*.safetensors"):
@@ -59,24 +72,19 @@ class Llama:
         page = (2, page_size, self.num_kv_heads, self.head_dim)
         return self.embedding.new_empty(len(self.layers), num_pages, *page)
 
-    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        steps = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
-        angles = positions[:, None, None] * self.theta**-steps
-        a, b = x.float().chunk(2, -1)
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
-
     def logits(
         self, tokens: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor], rows: Tensor
     ) -> Tensor:
         """The logits after `tokens[rows]`. `attend` gets a layer's index and its q, k and v."""
         heads = [self.num_qo_heads, self.num_kv_heads, self.num_kv_heads]
         x = self.embedding[tokens]
+        # Each norm first adds the last block's output, x, to this.
+        residual = torch.zeros_like(x)
         for i, layer in enumerate(self.layers):
-            qkv = linear(rms_norm(x, x.shape[1:], layer["attention_norm"], self.eps), layer["qkv"])
-            q, k, v = qkv.view(len(x), -1, self.head_dim).split(heads, 1)
-            x = x + linear(attend(i, q, k, v).flatten(1), layer["o"])
-            normed = rms_norm(x, x.shape[1:], layer["mlp_norm"], self.eps)
-            gate, up = linear(normed, layer["gate_up"]).chunk(2, -1)
-            x = x + linear(silu(gate) * up, layer["down"])
-        return linear(rms_norm(x[rows], x.shape[1:], self.final_norm, self.eps), self.head)
+            x = octavo.rms_norm(x, layer["attention_norm"], eps=self.eps, residual=residual)
+            q, k, v = linear(x, layer["qkv"]).view(len(x), -1, self.head_dim).split(heads, 1)
+            x = linear(attend(i, q, k, v).flatten(1), layer["o"])
+            x = octavo.rms_norm(x, layer["mlp_norm"], eps=self.eps, residual=residual)
+            x = linear(octavo.silu_and_mul(linear(x, layer["gate_up"])), layer["down"])
+        x = octavo.rms_norm(x[rows], self.final_norm, eps=self.eps, residual=residual[rows])
+        return linear(x, self.head)

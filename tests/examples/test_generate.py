@@ -13,6 +13,14 @@ import generate as example
 from llama import Llama
 
 CPU = torch.device("cpu")
+LLAMA3 = dict(
+    rope_type="llama3",
+    rope_theta=50000.0,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=256,
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +66,7 @@ def test_the_script_answers_a_question(checkpoint):
 @pytest.mark.parametrize(
     "options",
     [
-        dict(head_dim=128, num_attention_heads=8, num_key_value_heads=2),
+        dict(head_dim=128, num_attention_heads=8, num_key_value_heads=2, rope_parameters=LLAMA3),
         dict(head_dim=64, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True),
     ],
     ids=["dim128", "dim64"],
