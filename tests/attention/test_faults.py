@@ -58,7 +58,7 @@ def test_bad_lengths_on_the_device(case):
     _works_again(batch, attn)
 
 
-# The last two lie within the rows of q, but above the bound on one request and below zero.
+# The last is in order, but makes a request longer than max_query_len.
 @pytest.mark.parametrize(
     ("index", "value"), [(0, 1), (0, -1), (5, 3), (3, 0), (2, 1 << 30), (2, 42)]
 )

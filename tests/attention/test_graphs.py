@@ -1,5 +1,6 @@
 """CUDA graphs and streams."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -194,10 +195,10 @@ def test_a_run_sees_the_output_of_the_run_before_it():
     attn = batch.planned()
     chain = [batch.q, *(torch.full_like(batch.q, torch.nan) for _ in range(4))]
     with captured() as graph:
-        for q, out in zip(chain, chain[1:], strict=False):
+        for q, out in itertools.pairwise(chain):
             attn.run(q, batch.kv, out=out, out_scale=30.0)
     graph.replay()
-    for batch.q, out in zip(chain, chain[1:], strict=False):
+    for batch.q, out in itertools.pairwise(chain):
         batch.expected(out_scale=30.0).check(out)
 
 
