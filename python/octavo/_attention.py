@@ -63,6 +63,11 @@ class Attention:
         """Where this object runs."""
         return self._device
 
+    @property
+    def page_table(self) -> Tensor | None:
+        """The table that runs read: the one last planned, or its copy if that lay on the host."""
+        return self._page_table
+
     def plan(
         self,
         qo_indptr: Tensor | int,

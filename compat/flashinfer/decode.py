@@ -1,0 +1,234 @@
+"""Attention for one new token a request, or a few. Every LSE here is in base 2."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+import octavo
+
+from ._options import (
+    DType,
+    KvCache,
+    Result,
+    check_logits,
+    check_splits,
+    common_dtype,
+    factor,
+    logit_scale,
+    refuse,
+    refuse_given,
+)
+from ._wrapper import PagedWrapper
+
+
+def single_decode_with_kv_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_layout: str = "NHD",
+    pos_encoding_mode: str = "NONE",
+    use_tensor_cores: bool = False,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    return_lse: bool = False,
+) -> Result:
+    """One query, [heads, dim], over unpaged keys. See `octavo.attend`."""
+    check_logits(pos_encoding_mode, window_left, logits_soft_cap)
+    out, lse = octavo.attend(
+        q[None],
+        (k, v),
+        layout=kv_layout,
+        return_lse=True,
+        scale=logit_scale(q, sm_scale, q_scale, k_scale),
+        out_scale=factor("v_scale", v_scale),
+        lse_base2=True,
+    )
+    return (out[0], lse[0]) if return_lse else out[0]
+
+
+class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
+    """Batched decode over a paged cache. See `octavo.Attention`."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        use_tensor_cores: bool = False,
+        paged_kv_indptr_buffer: Tensor | None = None,
+        paged_kv_indices_buffer: Tensor | None = None,
+        paged_kv_last_page_len_buffer: Tensor | None = None,
+        backend: str = "auto",
+        jit_args: list[Any] | None = None,
+    ) -> None:
+        refuse_given(jit_args=jit_args)
+        super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, backend)
+        if use_cuda_graph:
+            self._fix_batch_size(
+                paged_kv_indptr_buffer=paged_kv_indptr_buffer,
+                paged_kv_indices_buffer=paged_kv_indices_buffer,
+                paged_kv_last_page_len_buffer=paged_kv_last_page_len_buffer,
+            )
+        self._paged_kv_indptr_buf = paged_kv_indptr_buffer
+        self._paged_kv_indices_buf = paged_kv_indices_buffer
+        self._paged_kv_last_page_len_buf = paged_kv_last_page_len_buffer
+        self._use_tensor_cores = use_tensor_cores
+        self._q_len_per_req = 1
+
+    @property
+    def use_tensor_cores(self) -> bool:
+        return self._use_tensor_cores
+
+    def plan(
+        self,
+        indptr: Tensor,
+        indices: Tensor,
+        last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        pos_encoding_mode: str = "NONE",
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        q_data_type: DType | None = "float16",
+        kv_data_type: DType | None = None,
+        o_data_type: DType | None = None,
+        data_type: DType | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        non_blocking: bool = True,
+        block_tables: Tensor | None = None,
+        seq_lens: Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
+        *,
+        window_right: int = 0,
+    ) -> None:
+        """Takes the page table of one step. Several queries a request are causal."""
+        check_logits(pos_encoding_mode, window_left, logits_soft_cap)
+        check_splits(fixed_split_size, disable_split_kv)
+        if window_right != 0:
+            refuse("window_right", window_right)
+        if q_len_per_req < 1:
+            raise ValueError(f"plan: q_len_per_req must be positive, got {q_len_per_req}")
+        self._plan_pages(
+            (num_qo_heads, num_kv_heads, head_dim, page_size, q_len_per_req),
+            common_dtype(q_data_type or data_type, kv_data_type or data_type, o_data_type),
+            q_len_per_req,
+            indptr,
+            indices,
+            last_page_len,
+            block_tables,
+            seq_lens,
+            q_len_per_req > 1,
+            non_blocking,
+        )
+        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        self._q_len_per_req = q_len_per_req
+
+    begin_forward = plan
+
+    def run(
+        self,
+        q: Tensor,
+        paged_kv_cache: KvCache,
+        *args: Any,
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        sinks: Tensor | None = None,
+        q_len_per_req: int | None = None,
+        skip_softmax_threshold_scale_factor: float | None = None,
+        kv_cache_sf: KvCache | None = None,
+    ) -> Result:
+        """Attends for one layer."""
+        if (
+            args
+            or sinks is not None
+            or kv_cache_sf is not None
+            or skip_softmax_threshold_scale_factor is not None
+        ):
+            refuse_given(
+                args=args or None,
+                sinks=sinks,
+                kv_cache_sf=kv_cache_sf,
+                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
+            )
+        if window_left is not None:
+            check_logits("NONE", window_left, None)
+        if q_len_per_req is not None and q_len_per_req != self._q_len_per_req:
+            raise ValueError(
+                f"run: q_len_per_req must be the plan's, {self._q_len_per_req}, got {q_len_per_req}"
+            )
+        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse)
+
+    run_return_lse = functools.partialmethod(run, return_lse=True)
+
+    def forward(
+        self,
+        q: Tensor,
+        paged_kv_cache: KvCache,
+        pos_encoding_mode: str = "NONE",
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+    ) -> Result:
+        """`run`, after these options, defaults included, have replaced the plan's."""
+        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, None, None, False)
+
+    def forward_return_lse(
+        self,
+        q: Tensor,
+        paged_kv_cache: KvCache,
+        pos_encoding_mode: str = "NONE",
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+    ) -> Result:
+        """As `forward`, and returns the LSE too."""
+        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, None, None, True)
+
+
+class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
+    """The decode wrapper with `use_cuda_graph=True`."""
+
+    def __init__(
+        self,
+        workspace_buffer: Tensor,
+        indptr_buffer: Tensor,
+        indices_buffer: Tensor,
+        last_page_len_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_tensor_cores: bool = False,
+    ) -> None:
+        buffers = indptr_buffer, indices_buffer, last_page_len_buffer
+        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
