@@ -7,6 +7,7 @@
 #include "core/fault.h"
 #include "core/index_view.h"
 #include "core/portable.h"
+#include "core/token_owner.h"
 #include "octavo/limits.h"
 #include "octavo/tensor.h"
 
@@ -42,33 +43,9 @@ struct TokenPositions {
     Fault fault{};
     if (i < kv_lens.size && !is_sound(i, fault)) faults.report(fault);
     if (i >= live_rows(num_rows, num_tokens)) return;
-    const int64_t request = owner(i);
+    const int request = token_owner(qo_indptr, i, [&](int r) { return is_sound(r, fault); });
     batch_indices.set(i, request);
     positions.set(i, request < 0 ? 0 : kv_lens[request] - (qo_indptr[request + 1] - i));
-  }
-
-  // The sound request that holds a token, or -1.
-  OCTAVO_HD int64_t owner(int64_t token) const {
-    if (kv_lens.size == 0) return -1;
-    const auto holds_token = [&](int64_t request) {
-      return qo_indptr[request] <= token && token < qo_indptr[request + 1];
-    };
-    int64_t request = 0;
-    for (int64_t high = kv_lens.size - 1; request < high;) {
-      const int64_t middle = (request + high + 1) / 2;
-      if (qo_indptr[middle] <= token) {
-        request = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    Fault fault{};
-    if (is_sound(request, fault)) return holds_token(request) ? request : -1;
-    // A bad offset may have led the search astray.
-    for (request = 0; request < kv_lens.size; ++request) {
-      if (holds_token(request) && is_sound(request, fault)) return request;
-    }
-    return -1;
   }
 
   OCTAVO_HD bool is_sound(int64_t request, Fault& fault) const {
