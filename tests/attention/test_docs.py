@@ -1,0 +1,20 @@
+"""The samples in the manual run as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.mark.parametrize("page", ["attention.md", "flashinfer.md"])
+def test_samples(device, page, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    names = {}
+    for sample in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(sample, names)
+        out = names["out"]
+        assert out.device.type == device.type and out.shape == names["q"].shape
+        assert out.isfinite().all() and out.any()
+    assert names
