@@ -177,7 +177,6 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
                                                         facts_.num_requests, facts_.table_rank};
   RunParams params =
       attention::check_run(check, spec_, layout.geometry(), needs, args, args.page_table);
-  params.plan_is_old = true;
 
   const auto scope = enter(device_);
   Kinds kinds{facts_.may_decode, facts_.may_prefill};

@@ -173,6 +173,11 @@ OCTAVO_HD void cut_decodes(const Crew& crew, const PlanParams& p, const Census& 
     const int team_before = u > 0 ? line.unit(u - 1).last_team : -1;
     const int team_after = u + 1 < line.num_units() ? line.unit(u + 1).first_team : -1;
     const auto [request, start, index] = p.plan.pending_decodes[u / line.units_per_request()];
+    const auto leave_idle = [&](int begin, int end) {
+      for (int team = begin; team < end; ++team) p.plan.first_segments[team].parts = 0;
+    };
+    leave_idle(team_before + 1, unit.first_team);
+    if (team_after < 0) leave_idle(unit.last_team + 1, p.resources.num_teams);
     for (int team = unit.first_team; team <= unit.last_team; ++team) {
       const Segment segment{
           request,
@@ -281,14 +286,14 @@ OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
   using namespace planning;
   const Resources& have = p.resources;
   const int team_size = p.geometry.team_size;
+  const Census census = take_census(crew, p);
   const int decode_counters = have.num_teams * team_size;
   const int prefill_counters = have.max_prefill_slots * kCountersPerItem;
   crew.for_each(max_of(decode_counters, prefill_counters), [&](int i) {
-    if (i < have.num_teams) p.plan.first_segments[i].parts = 0;
+    if (i < have.num_teams && census.decodes == 0) p.plan.first_segments[i].parts = 0;
     if (i < decode_counters) p.plan.decode_counters[i] = 0;
     if (i < prefill_counters) p.plan.prefill_counters[i] = 0;
   });
-  const Census census = take_census(crew, p);
 
   int teams = have.num_teams;
   int num_items = 0;

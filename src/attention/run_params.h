@@ -41,8 +41,7 @@ struct RunParams {
   int causal;        // -1: as planned.
   float scale_log2;  // Positive. Softmax runs in base 2.
   float out_scale;
-  float lse_scale;   // From base 2 to the caller's.
-  bool plan_is_old;  // It was made by an earlier call, so it is probably complete already.
+  float lse_scale;  // From base 2 to the caller's.
 
   OCTAVO_HD bool is_paged() const { return geometry.page_size != 0; }
   OCTAVO_HD bool is_causal(const PlanHeader& header) const {
@@ -72,9 +71,10 @@ struct RunParams {
     return page_table.at_offset(table_offset(kv_begin, request_index, page));
   }
   // The same as one word, or two with the low one first.
-  OCTAVO_HD const int32_t* page_id_words(int kv_begin, int request_index, int page) const {
+  OCTAVO_HD const int32_t* page_id_words(const Request& request, int request_index,
+                                         int page) const {
     return static_cast<const int32_t*>(page_table.data) +
-           table_offset(kv_begin, request_index, page) * (page_table.wide ? 2 : 1);
+           table_offset(request.kv_begin, request_index, page) * (page_table.wide ? 2 : 1);
   }
   OCTAVO_HD int64_t table_offset(int kv_begin, int request_index, int page) const {
     return request_index * table_row_stride + (int64_t{kv_begin} + page) * page_table.stride;
@@ -95,15 +95,6 @@ struct RunParams {
     const int page = by_page_size.divide(key);
     const int64_t id = raw_page_id(request.kv_begin, request_index, page);
     return {page_exists(id, request_index) ? id : -1, key - page * geometry.page_size};
-  }
-
-  // The row of a key whose page id was loaded ahead. Null from `key_end` on, and in a bad page.
-  OCTAVO_HD const char* row_or_null(const KvPlane& plane, const Request& request, int request_index,
-                                    int kv_head, int key, int key_end, int64_t page_id) const {
-    if (key >= key_end) return nullptr;
-    if (!is_paged()) return plane.row(0, int64_t{request.kv_begin} + key, kv_head);
-    if (!page_exists(page_id, request_index)) return nullptr;
-    return plane.row(page_id, key - by_page_size.divide(key) * geometry.page_size, kv_head);
   }
 
   // Rows from this one on may belong to no request.

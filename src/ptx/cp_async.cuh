@@ -7,16 +7,20 @@ namespace octavo::ptx {
 
 // Writes zeros, and reads nothing, unless `valid`.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, skip;\n}" ::"r"(to),
+      "l"(from), "r"(int{valid})
+      : "memory");
 }
 
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool valid,
                                            uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-               : "memory");
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3;\n}" ::"r"(to),
+      "l"(from), "r"(int{valid}), "l"(policy)
+      : "memory");
 }
 
 // Closes this thread's group of copies, which may be empty.

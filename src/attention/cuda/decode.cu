@@ -11,6 +11,7 @@
 #include "attention/cuda/fragments.cuh"
 #include "attention/cuda/kernels.h"
 #include "attention/cuda/padding.cuh"
+#include "attention/cuda/page_id.cuh"
 #include "core/cuda/launch.cuh"
 #include "octavo/limits.h"
 #include "ptx/cp_async.cuh"
@@ -19,12 +20,6 @@
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 
-#ifndef X_WARPS
-#define X_WARPS 4
-#endif
-#ifndef X_STAGES
-#define X_STAGES 3
-#endif
 #ifndef X_WARM
 #define X_WARM 192
 #endif
@@ -36,8 +31,9 @@ template <class Element, int kTileDim>
 struct Config {
   using T = Element;
   static constexpr int kDim = kTileDim;
-  static constexpr int kWarps = X_WARPS;
-  static constexpr int kStages = X_STAGES;
+  static constexpr int kWarps = 8;
+  // 128 KB in flight. Deeper rings measured slower: they only lengthen every other load's queue.
+  static constexpr int kStages = 2;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kRowBytes = 2 * kDim;
   static constexpr int kChunks = kRowBytes / 16;
@@ -88,21 +84,13 @@ class Loader {
   __device__ void load_step(int stage) {
     if (!finished_) {
       if (key_ == segment_.key_begin) load_queries();
-      const int key = lane_key();
-      bool valid = key < segment_.key_end;
-      int64_t page = 0;
-      int64_t token = int64_t{segment_.request.kv_begin} + key;
-      if (p_.is_paged()) {
-        page =
-            p_.page_table.wide ? int64_t{id_high_} << 32 | static_cast<uint32_t>(id_low_) : id_low_;
-        valid = valid && p_.page_exists(page, segment_.request_index);
-        token = key - p_.by_page_size.divide(key) * p_.geometry.page_size;
-      }
-      const char* k = valid ? p_.kv.k.row(page, token, kv_head_) : p_.kv.k.data;
-      const char* v = valid ? p_.kv.v.row(page, token, kv_head_) : p_.kv.v.data;
+      const auto [page, token] = page_id_.place(p_, segment_.request, segment_.request_index,
+                                                lane_key(), segment_.key_end);
+      const char* k = p_.kv.k.row(page, token, kv_head_);
+      const char* v = p_.kv.v.row(page, token, kv_head_);
       const bool has_keys = warp_key() < segment_.key_end;
       advance();
-      if (has_keys) copy_rows(stage, k, v, __ballot_sync(~0U, valid));
+      if (has_keys) copy_rows(stage, k, v, __ballot_sync(~0U, page >= 0));
     }
     ptx::commit_copies();
   }
@@ -126,11 +114,7 @@ class Loader {
   }
 
   __device__ void fetch_page_id() {
-    if (!p_.is_paged() || lane_key() >= segment_.key_end) return;
-    const int32_t* id = p_.page_id_words(segment_.request.kv_begin, segment_.request_index,
-                                         p_.by_page_size.divide(lane_key()));
-    id_low_ = id[0];
-    if (p_.page_table.wide) id_high_ = id[1];
+    page_id_.fetch(p_, segment_.request, segment_.request_index, lane_key(), segment_.key_end);
   }
 
   __device__ void advance() {
@@ -157,7 +141,7 @@ class Loader {
       const bool valid = row.exists && 8 * chunk < p_.geometry.head_dim;
       ptx::copy_async(ptx::smem_address(smem_.q[q_stage_]) +
                           ptx::swizzled<Cfg::kRowBytes>(i / Cfg::kChunks, chunk),
-                      valid ? rows.address(p_.q, row) + 16 * chunk : p_.q.data, valid);
+                      rows.address(p_.q, row) + 16 * chunk, valid);
     }
     q_stage_ = next_stage<Cfg>(q_stage_);
   }
@@ -166,9 +150,8 @@ class Loader {
   __device__ void copy_rows(int stage, const char* k, const char* v, uint32_t valid_rows) const {
     constexpr int kRowsAtOnce = 32 / Cfg::kChunks;
     const int chunk = threadIdx.x % Cfg::kChunks;
-    const bool in_head = 8 * chunk < p_.geometry.head_dim;
-    if (!in_head) valid_rows = 0;
-    const int offset = in_head ? 16 * chunk : 0;
+    if (8 * chunk >= p_.geometry.head_dim) valid_rows = 0;
+    const int offset = 16 * chunk;
     const uint32_t slot = ptx::smem_address(smem_.ring[threadIdx.x / 32][stage].kv);
     const uint64_t policy = ptx::evict_first_policy();
 #pragma unroll
@@ -184,10 +167,8 @@ class Loader {
   const RunParams& p_;
   Smem<Cfg>& smem_;
   Segment segment_;
-  // Loads in flight. They stay as raw words, since any arithmetic on them would wait for them.
-  int upcoming_word_ = 0;  // Lane i holds word i of the next segment.
-  int32_t id_low_ = 0;
-  int32_t id_high_ = 0;
+  int upcoming_word_ = 0;  // Lane i fetches word i of the next segment.
+  PageId page_id_;
   int key_ = 0;  // The first of the step.
   int kv_head_ = 0;
   int q_stage_ = 0;
@@ -445,7 +426,8 @@ __device__ void run_segments(const RunParams& p, Smem<Cfg>& smem, const Segment&
 }
 
 // Asks L2 for the block's first keys while the kernel before this one still runs. That kernel may
-// be rewriting the plan or the table, so nothing read here is trusted, reported or left in L1.
+// be rewriting the plan or the table, so nothing read here is trusted, reported or left in L1. In
+// the one-call form it is the planner, and the plan found here is the previous layer's or garbage.
 __device__ void warm_cache(const RunParams& p, const Segment* first_segment) {
   constexpr int kWarmKeys = X_WARM;
   int4 words[sizeof(Segment) / 16];
@@ -465,8 +447,7 @@ __device__ void warm_cache(const RunParams& p, const Segment* first_segment) {
   for (int key = segment.key_begin + threadIdx.x; key < end; key += blockDim.x) {
     const int page = p.by_page_size.divide(key);
     if (int64_t{segment.request.kv_begin} + page >= p.page_table.size) return;
-    const int32_t id =
-        __ldcg(p.page_id_words(segment.request.kv_begin, segment.request_index, page));
+    const int32_t id = __ldcg(p.page_id_words(segment.request, segment.request_index, page));
     if (id < 0 || id >= p.kv.num_pages) return;
     for (const KvPlane* plane : {&p.kv.k, &p.kv.v}) {
       const char* row = plane->row(id, key - page * p.geometry.page_size, kv_head);
@@ -480,7 +461,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, 1)
     decode_kernel(const __grid_constant__ RunParams p) {
   extern __shared__ __align__(128) char raw_smem[];
   const Segment* first_segment = p.plan.first_segments + team();
-  if (X_WARM && p.plan_is_old) warm_cache(p, first_segment);
+  warm_cache(p, first_segment);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
   const Segment first = *first_segment;

@@ -1,6 +1,7 @@
 // The loading warps of the Hopper prefill kernel.
 #pragma once
 
+#include "attention/cuda/page_id.cuh"
 #include "attention/sm90/prefill_shared.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
@@ -72,93 +73,110 @@ __device__ void schedule(const PrefillArgs& args, Smem<Cfg>& smem) {
   }
 }
 
-// Each lane copies one box of one panel.
+// A warp's loader of the keys, or the values, of one item. Page ids are fetched a tile ahead.
 template <class Cfg>
-__device__ void load_boxes(const PrefillArgs& args, Smem<Cfg>& smem, const Work& work, int side,
-                           int tile_key, uint32_t count) {
-  const RunParams& p = args.run;
-  const int lane = threadIdx.x % 32;
-  const int panel = lane % Cfg::kPanels;
-  const int row = lane / Cfg::kPanels * args.box_keys;
-  int valid = row < kPrefillKeys ? clamp_to(work.key_end - tile_key - row, 0, args.box_keys) : 0;
-  RunParams::Place place{0, 0};
-  if (valid > 0) place = p.place_of(work.request, work.request_index, tile_key + row);
-  if (place.page < 0) valid = 0;
-  const KvPlane& plane = plane_of(p, side);
-  const int64_t offset = plane.row(place.page, place.token, work.rows.pack.kv_head) - plane.data;
-
-  auto& ring = smem.kv_rings[side];
-  const uint32_t stage = ring.stage(count);
-  ring.wait_freed(count);
-  if (lane == 0) ring.filled[stage].arrive_expecting(Cfg::kTileBytes);
-  __syncwarp();
-  if (row < kPrefillKeys) {
-    ptx::load_rows(ptx::smem_address(smem.kv[side][stage]) + panel * kPanelBytes + 128 * row,
-                   args.kv_maps[side], ring.filled[stage], 64 * panel, offset, valid, args.box_keys,
-                   plane.token_stride, ptx::evict_normal_policy());
-  }
-}
-
-// Each lane finds four rows; then eight lanes copy each row of a panel.
-template <class Cfg>
-__device__ void gather_rows(const RunParams& p, Smem<Cfg>& smem, const Work& work, int side,
-                            int tile_key, uint32_t count) {
-  constexpr int kRounds = kPrefillKeys / 32;
-  const int lane = threadIdx.x % 32;
-  const KvPlane& plane = plane_of(p, side);
-  int64_t page_ids[kRounds] = {};
+class TileLoader {
+ public:
+  __device__ TileLoader(const PrefillArgs& args, Smem<Cfg>& smem, const Work& work, int side)
+      : args_(args), smem_(smem), work_(work), side_(side), tile_key_(work.last_tile_key) {
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const int key = tile_key + 32 * round + lane;
-    if (p.is_paged() && key < work.key_end) {
-      page_ids[round] =
-          p.raw_page_id(work.request.kv_begin, work.request_index, p.by_page_size.divide(key));
+    for (int round = 0; round < kRounds; ++round) fetch(round, tile_key_);
+  }
+
+  // Loads the item's tiles from the last to the first, one a call.
+  __device__ void load(uint32_t count, bool more) {
+    auto& ring = smem_.kv_rings[side_];
+    const uint32_t tile = ptx::smem_address(smem_.kv[side_][ring.stage(count)]);
+    ptx::Barrier& filled = ring.filled[ring.stage(count)];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const auto [page, token] = ids_[round].place(args_.run, work_.request, work_.request_index,
+                                                   tile_key_ + row_of(round), work_.key_end);
+      const char* row = page < 0 ? nullptr : plane().row(page, token, work_.rows.pack.kv_head);
+      if (more) fetch(round, tile_key_ - kPrefillKeys);
+      if (round == 0) ring.wait_freed(count);
+      if constexpr (kUsesTma) {
+        copy_boxes(tile, filled, row);
+      } else {
+        copy_rows(tile + 32 * 128 * round, row);
+      }
     }
+    if constexpr (!kUsesTma) ptx::arrive_after_copies(filled.address());
+    tile_key_ -= kPrefillKeys;
   }
 
-  auto& ring = smem.kv_rings[side];
-  const uint32_t stage = ring.stage(count);
-  const int chunk = lane % 8;
-  ring.wait_freed(count);
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const char* own = p.row_or_null(plane, work.request, work.request_index, work.rows.pack.kv_head,
-                                    tile_key + 32 * round + lane, work.key_end, page_ids[round]);
+ private:
+  static constexpr bool kUsesTma = Cfg::kLoader == KvLoader::kTma;
+  static constexpr int kRounds = kUsesTma ? 1 : kPrefillKeys / 32;
+
+  static __device__ int lane() { return threadIdx.x % 32; }
+  __device__ const KvPlane& plane() const { return plane_of(args_.run, side_); }
+
+  // The row of a tile that this lane looks up. With TMA, lanes without a box repeat the last one.
+  __device__ int row_of(int round) const {
+    if constexpr (!kUsesTma) return 32 * round + lane();
+    return min(lane() / Cfg::kPanels * args_.box_keys, kPrefillKeys - args_.box_keys);
+  }
+
+  __device__ void fetch(int round, int tile_key) {
+    ids_[round].fetch(args_.run, work_.request, work_.request_index, tile_key + row_of(round),
+                      work_.key_end);
+  }
+
+  // Each lane copies one box of one panel.
+  __device__ void copy_boxes(uint32_t tile, ptx::Barrier& filled, const char* row) const {
+    if (lane() == 0) filled.arrive_expecting(Cfg::kTileBytes);
+    __syncwarp();
+    if (lane() / Cfg::kPanels * args_.box_keys >= kPrefillKeys) return;
+    const int panel = lane() % Cfg::kPanels;
+    const int valid =
+        row == nullptr ? 0 : min(work_.key_end - tile_key_ - row_of(0), args_.box_keys);
+    ptx::load_rows(tile + panel * kPanelBytes + 128 * row_of(0), args_.kv_maps[side_], filled,
+                   64 * panel, row - plane().data, valid, args_.box_keys, plane().token_stride,
+                   ptx::evict_normal_policy());
+  }
+
+  // Lane i holds the address of row i of 32. Eight lanes copy a row of a panel.
+  __device__ void copy_rows(uint32_t rows, const char* own) const {
+    const int chunk = lane() % 8;
+    const uint32_t present = __ballot_sync(~0U, own != nullptr) >> lane() / 8;
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
-      const int row = i + lane / 8;
-      const char* from = cuda::shuffle_pointer(own, row);
-      const uint32_t to = ptx::smem_address(smem.kv[side][stage]) + 32 * 128 * round +
-                          ptx::swizzled<128>(row, chunk);
+      const int row = i + lane() / 8;
+      const char* from = cuda::shuffle_pointer(own, row) + 16 * chunk;
 #pragma unroll
       for (int panel = 0; panel < Cfg::kPanels; ++panel) {
-        ptx::copy_async(to + panel * kPanelBytes, from + 128 * panel + 16 * chunk,
-                        from != nullptr && 64 * panel + 8 * chunk < p.geometry.head_dim);
+        const bool valid =
+            (present >> i & 1) != 0 && 64 * panel + 8 * chunk < args_.run.geometry.head_dim;
+        ptx::copy_async(rows + panel * kPanelBytes + ptx::swizzled<128>(row, chunk),
+                        from + 128 * panel, valid);
       }
     }
   }
-  ptx::arrive_after_copies(ring.filled[stage].address());
-}
 
-// One warp: loads the keys, or the values, of every item from its last tile to its first.
+  const PrefillArgs& args_;
+  Smem<Cfg>& smem_;
+  const Work& work_;
+  const int side_;
+  int tile_key_;
+  cuda::PageId ids_[kRounds];
+};
+
+// One warp: loads the keys, or the values, of every item.
 template <class Cfg>
 __device__ void load_side(const PrefillArgs& args, Smem<Cfg>& smem, int side) {
   constexpr int kLead = 2;  // Tiles left to load when the next item is drawn.
   uint32_t count = 0;
   for (uint32_t item = 0;; ++item) {
     const Work& work = smem.wait_for_work(item);
-    const int num_tiles = work.num_tiles;
-    if (num_tiles == 0) break;
-    for (int tile = 0; tile < num_tiles; ++tile, ++count) {
-      if (side == kKeys && threadIdx.x % 32 == 0 && tile == max(num_tiles - kLead, 0)) {
+    if (work.num_tiles == 0) break;
+    TileLoader<Cfg> loader(args, smem, work, side);
+    for (int left = work.num_tiles; left > 0; --left) {
+      if (side == kKeys && threadIdx.x % 32 == 0 && left == min(work.num_tiles, kLead)) {
         smem.work_wanted.arrive();
       }
-      const int tile_key = work.last_tile_key - tile * kPrefillKeys;
-      if constexpr (Cfg::kLoader == KvLoader::kTma) {
-        load_boxes(args, smem, work, side, tile_key, count);
-      } else {
-        gather_rows(args.run, smem, work, side, tile_key, count);
-      }
+      loader.load(count++, left > 1);
+      __syncwarp();
     }
   }
   if constexpr (Cfg::kLoader == KvLoader::kGather) {
