@@ -86,10 +86,17 @@ HWY_INLINE float sum_over_row(int64_t width, const Term& term) {
   const Tag d;
   double total = 0;
   for (int64_t first = 0; first < width; first += kRun) {
+    const int64_t end = std::min(first + kRun, width);
     Floats sum = hn::Zero(d);
-    for_each_vector(std::min(kRun, width - first),
-                    [&](int64_t column, int64_t count)
-                        OCTAVO_SIMD_STEP { sum = hn::Add(sum, term(first + column, count)); });
+    int64_t column = first;
+    // Four vectors to each addition on the chain, whose latency would otherwise set the pace.
+    for (; column + 4 * kLanes <= end; column += 4 * kLanes) {
+      const auto two = [&](int64_t at) OCTAVO_SIMD_STEP {
+        return hn::Add(term(at, kLanes), term(at + kLanes, kLanes));
+      };
+      sum = hn::Add(sum, hn::Add(two(column), two(column + 2 * kLanes)));
+    }
+    for (; column < end; column += kLanes) sum = hn::Add(sum, term(column, end - column));
     total += hn::GetLane(hn::SumOfLanes(d, sum));
   }
   return static_cast<float>(total);
