@@ -43,6 +43,8 @@ struct Params {
   kv_cache::Locator locator;
   FaultSink faults;
 
+  int heads() const { return parts[kKeys].heads + parts[kValues].heads + parts[kQueries].heads; }
+
   // Bad indices are not followed. One caller for each token sets `report`, for its first part.
   OCTAVO_HD Token look_up(int token, int part, bool report) const {
     Token found{rotary_dim > 0 ? positions.of(token) : Position{}, {0, token}};

@@ -92,9 +92,7 @@ class Call {
   }
 
   void run(Stream stream) {
-    if (p_.tokens == 0 || p_.parts[rotary::kQueries].heads + p_.parts[rotary::kKeys].heads == 0) {
-      return;
-    }
+    if (p_.tokens == 0 || p_.heads() == 0) return;
     if (check_.device().is_cuda()) {
       const gpu::Scope scope(check_.device());
       if constexpr (gpu::kBuilt) {

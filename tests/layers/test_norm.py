@@ -60,6 +60,11 @@ def test_tokens_and_heads(device, shape):
     check(device, shape, BF16, centred=True, adds=True)
 
 
+@pytest.mark.gpu
+def test_input_beyond_l2():
+    check("cuda", (700, 3, 4096), BF16, adds=True)
+
+
 def test_more_axes(device):
     x, weight = random((3, 4, 1, 5, 128), BF16, device)[..., :64], random(64, BF16, device)
     assert_rounded(octavo.rms_norm(x, weight), *reference.norm(x, weight))

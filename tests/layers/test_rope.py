@@ -13,7 +13,7 @@ from octavo import Rotary
 BF16 = torch.bfloat16
 # (head size, rotary dim): whole and partial, in whole packs or not.
 DIMS = [(2, 2), (7, 4), (64, 64), (72, 72), (80, 32), (96, 24), (128, 128), (128, 0), (192, 64)]
-DIMS += [(256, 256), (576, 64)]
+DIMS += [(256, 256), (576, 64), (2048, 2048), (2064, 16)]
 # One for each of the GPU's kernels.
 both_kernels = pytest.mark.parametrize("head_dim", [128, 36])
 both_pairings = pytest.mark.parametrize("interleaved", [False, True])

@@ -73,6 +73,16 @@ def test_sizes(device, heads, tokens, page_size):
     step.check_cache()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("normed", [False, True])
+def test_input_beyond_l2(normed):
+    step = Step("cuda", 128, tokens=4000, heads=(27, 3))
+    weight = random(128, BF16, "cuda") if normed else None
+    step.slots[::7] = -1
+    step.check_queries(step.run(q_norm=weight, k_norm=weight), weight=weight)
+    step.check_cache(step.slots >= 0, weight)
+
+
 @both_kernels
 def test_the_bits_of_rope_then_append(device, head_dim):
     step = Step(device, head_dim)

@@ -4,6 +4,7 @@
 #include "activation/params.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
+#include "ptx/math.cuh"
 
 namespace octavo::activation {
 namespace {
@@ -17,10 +18,8 @@ struct Tiling {
 
 // x * sigmoid(z), given -z * log2(e).
 __device__ __forceinline__ float gated(float x, float exponent) {
-  float power;
   float reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0F + power));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0F + ptx::exp2(exponent)));
   return x * reciprocal;
 }
 

@@ -37,9 +37,14 @@ __device__ __forceinline__ float sum_over_lanes(float value, int lanes) {
   return value;
 }
 
-// Safe ahead of the wait for the prior grid, unlike a load: L2 sees what that grid writes later.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// How many rows ahead of its own a thread should prefetch, or 0. It keeps memory busy while blocks
+// reduce or chase indices: on an H100, 1-16% faster at 2 MiB ahead, and less at 6 MiB. Input small
+// enough to be in L2 already gets 5% slower, and goes without.
+inline int rows_to_prefetch_ahead(int64_t rows, int64_t bytes_per_row) {
+  constexpr int64_t kDistanceBytes = 2 << 20;
+  constexpr int64_t kCachedBytes = 32 << 20;
+  if (rows * bytes_per_row <= kCachedBytes) return 0;
+  return static_cast<int>(ceil_div(kDistanceBytes, bytes_per_row));
 }
 
 // N elements on their way from memory. Unlike a Pack, whose halves the compiler spreads over a

@@ -8,6 +8,8 @@
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "norm/params.h"
+#include "ptx/bulk_prefetch.cuh"
+#include "ptx/global.cuh"
 
 namespace octavo::norm {
 namespace {
@@ -19,6 +21,11 @@ constexpr int kMaxThreads = 512;
 constexpr int kMaxWarps = kMaxThreads / kWarpThreads;
 constexpr int kMaxPacks = 4;            // That a thread keeps in registers.
 constexpr int kNarrowRowThreads = 128;  // In a block of several rows.
+
+struct Work {
+  Params params;
+  int rows_ahead;  // Of the row that a block prefetches; 0 for none.
+};
 
 template <int N>
 __device__ __forceinline__ float sum_of(const float* values) {
@@ -73,6 +80,16 @@ struct Row {
   }
 };
 
+template <class T>
+__device__ __forceinline__ void prefetch_row(const Work& work) {
+  const Params& p = work.params;
+  const RowIndex at = p.shape.index(blockIdx.x + work.rows_ahead);
+  if (at.token >= p.shape.tokens) return;
+  const int bytes = p.shape.width * sizeof(T);
+  ptx::prefetch_range_l2(p.x.row(at), bytes);
+  if (p.residual.data != nullptr) ptx::prefetch_range_l2(p.residual.row(at), bytes);
+}
+
 template <class T, int N>
 __device__ __forceinline__ void add_pack(const Loaded<T, N>& pack, float (&values)[N]) {
 #pragma unroll
@@ -113,7 +130,8 @@ __device__ __forceinline__ void apply_affine(const Params& p, int column, float 
 
 // kPlain: RMSNorm with weights of type T and no bias. Its weights load along with the row.
 template <class T, int kPacks, bool kPlain>
-__global__ void __launch_bounds__(kMaxThreads) resident(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMaxThreads) resident(const __grid_constant__ Work work) {
+  const Params& p = work.params;
   constexpr int N = gpu::kPackSize<T>;
   __shared__ RowSum sums[2];
   sums[0].clear_the_rest();
@@ -125,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads) resident(const __grid_constant__ 
   if (kPlain && blockIdx.x == 0) {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
-      if (column_of(k) < p.shape.width) gpu::prefetch_to_l2(weight + column_of(k));
+      if (column_of(k) < p.shape.width) ptx::prefetch_l2(weight + column_of(k));
     }
   }
   gpu::wait_for_turn();
@@ -141,6 +159,7 @@ __global__ void __launch_bounds__(kMaxThreads) resident(const __grid_constant__ 
     if (column < width && adds) residual[k].load(row.residual + column);
     if (column < width && kPlain) weights[k].load(weight + column);
   }
+  if (work.rows_ahead != 0 && threadIdx.x == 0 && width != 0) prefetch_row<T>(work);
   const float factor = p.scale.factor();
 
   float values[kPacks][N];
@@ -179,7 +198,8 @@ __global__ void __launch_bounds__(kMaxThreads) resident(const __grid_constant__ 
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads) streaming(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMaxThreads) streaming(const __grid_constant__ Work work) {
+  const Params& p = work.params;
   __shared__ RowSum sums[2];
   for (RowSum& sum : sums) sum.clear_the_rest();
   const Row<T> row(p);
@@ -221,10 +241,13 @@ template <auto Kernel>
 void launch_rows(const Params& p, int items_per_row, Stream stream) {
   const int threads = min_of(gpu::threads_for(items_per_row), kMaxThreads);
   const int rows = threads <= kWarpThreads ? kNarrowRowThreads / threads : 1;
+  const int64_t bytes_read =
+      int64_t{p.shape.width} * element_bytes(p.x.dtype) * (p.residual.data != nullptr ? 2 : 1);
+  const Work work{p, rows == 1 ? gpu::rows_to_prefetch_ahead(p.shape.rows(), bytes_read) : 0};
   gpu::launch<Kernel>({.grid = dim3(ceil_div(p.shape.rows(), rows)),
                        .block = dim3(threads, rows),
                        .stream = stream},
-                      p);
+                      work);
 }
 
 template <class T, int kPacks>
@@ -247,7 +270,9 @@ void run_on_gpu(const Params& p, Stream stream) {
     const int packs = p.shape.width / N;
     if (packs > kMaxPacks * kMaxThreads) return launch_rows<streaming<T, N>>(p, packs, stream);
     if (packs > 2 * kMaxThreads) return launch_resident<T, kMaxPacks>(p, packs, stream);
-    if (packs > kMaxThreads / 4) return launch_resident<T, 2>(p, packs, stream);
+    // Two packs to a thread were the fastest or close to it at every row count, but for narrow
+    // rows.
+    if (packs > 2 * kWarpThreads) return launch_resident<T, 2>(p, packs, stream);
     launch_resident<T, 1>(p, packs, stream);
   });
 }

@@ -145,10 +145,9 @@ void run_on_cpu(const Params& params) {
   for (int request = 0; request < params.positions.requests(); ++request) {
     params.positions.check_request(request, params.faults);
   }
-  int64_t heads = 0;
-  for (const Part& part : params.parts) heads += part.heads;
   const auto run = OCTAVO_SIMD_DISPATCH(run_tokens);
-  parallel_rows(live_rows(params.num_rows, params.tokens), heads * params.head_dim,
+  parallel_rows(live_rows(params.num_rows, params.tokens),
+                int64_t{params.heads()} * params.head_dim,
                 [&](int begin, int end) { run(params, begin, end); });
 }
 

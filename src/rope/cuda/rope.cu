@@ -3,10 +3,11 @@
 //          those parts. blockDim.x threads take a group, and a block takes blockDim.y groups.
 // Kernels: in `packed` a thread holds two packs of 16 bytes of each head of its group, one from
 //          each half of the turning channels or of the rest. Either pairing then stays within the
-//          thread, and its angles serve the whole group. `any_shape` gives a head to a warp, an
-//          element at a time.
+//          thread, and its angles serve the whole group, whose heads it loads one ahead.
+//          `any_shape` gives a head to a warp, an element at a time.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
+#include "ptx/global.cuh"
 #include "rope/params.h"
 
 namespace octavo::rotary {
@@ -15,13 +16,14 @@ namespace {
 using gpu::kWarpThreads;
 using gpu::Loaded;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 struct Work {
   Params params;
   int first_group[kParts + 1];  // Of each part, within a token.
   Divisor groups_per_token;
   int heads_per_group;
+  int tokens_ahead;  // Of the token that a thread prefetches; 0 for none.
 };
 
 // The groups of a part take its heads in turn, so neighbouring groups touch neighbouring memory.
@@ -105,8 +107,8 @@ __device__ __forceinline__ float norm_gain(const Params& p, float squares) {
   return rsqrtf(__fdividef(sum, static_cast<float>(p.head_dim)) + p.eps);
 }
 
-template <class T, int kDepth, bool kNorms>
-__global__ void __launch_bounds__(kThreads, kNorms ? 2 : 5 - kDepth)
+template <class T, bool kNorms>
+__global__ void __launch_bounds__(kThreads, kNorms ? 4 : 7)
     packed(const __grid_constant__ Work work) {
   constexpr int N = gpu::kPackSize<T>;
   const Params& p = work.params;
@@ -124,17 +126,18 @@ __global__ void __launch_bounds__(kThreads, kNorms ? 2 : 5 - kDepth)
   const bool live = group.token < live_rows(p.num_rows, p.tokens) && 2 * offset < p.head_dim;
   int heads_left = live ? part.heads - group.first_head : 0;
   const bool norms = kNorms && live && part.norm.data != nullptr;
-  Loaded<T> packs[kDepth][2];
+  const bool prefetches = work.tokens_ahead != 0 && group.token + work.tokens_ahead < p.tokens;
+  Loaded<T> packs[2];
   Loaded<T> weights[2];
-  const auto load_head = [&](int later, Loaded<T>(&to)[2]) {
-    if (later * group.head_step < heads_left) {
-      to[0].load(reinterpret_cast<const T*>(in) + columns[0]);
-      to[1].load(reinterpret_cast<const T*>(in) + columns[1]);
+  const auto load_next_head = [&] {
+    packs[0].load(reinterpret_cast<const T*>(in) + columns[0]);
+    packs[1].load(reinterpret_cast<const T*>(in) + columns[1]);
+    if (prefetches) {
+      ptx::prefetch_l2(in + work.tokens_ahead * part.in.token_stride + 2 * offset * sizeof(T));
     }
     in += group.head_step * part.in.head_stride;
   };
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) load_head(i, packs[i]);
+  if (heads_left > 0) load_next_head();
   if (norms) {
     weights[0].load(part.norm.row<T>({}) + columns[0]);
     weights[1].load(part.norm.row<T>({}) + columns[1]);
@@ -151,37 +154,34 @@ __global__ void __launch_bounds__(kThreads, kNorms ? 2 : 5 - kDepth)
   char* out = part.out.row(token.place.page, token.place.offset, group.first_head);
 
 #pragma unroll 1
-  for (int round = 0; round < work.heads_per_group; round += kDepth) {
+  for (int i = 0; i < work.heads_per_group; ++i) {
+    float values[2][N];
+    packs[0].to_floats(values[0]);
+    packs[1].to_floats(values[1]);
+    if (heads_left > group.head_step) load_next_head();
+    if constexpr (kNorms) {
+      float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      float values[2][N];
-      packs[i][0].to_floats(values[0]);
-      packs[i][1].to_floats(values[1]);
-      load_head(kDepth, packs[i]);
-      if constexpr (kNorms) {
-        float squares = 0;
+      for (int j = 0; j < 2 * N; ++j) squares += values[j / N][j % N] * values[j / N][j % N];
+      const float gain = norm_gain(p, squares);
+      if (norms) {
 #pragma unroll
-        for (int j = 0; j < 2 * N; ++j) squares += values[j / N][j % N] * values[j / N][j % N];
-        const float gain = norm_gain(p, squares);
-        if (norms) {
-#pragma unroll
-          for (int j = 0; j < 2 * N; ++j) {
-            values[j / N][j % N] *= gain * (weights[j / N][j % N] + p.weight_offset);
-          }
+        for (int j = 0; j < 2 * N; ++j) {
+          values[j / N][j % N] *= gain * (weights[j / N][j % N] + p.weight_offset);
         }
       }
-      if (heads_left > 0) {
-        if (turns) turn_packs(angles, p.interleaved, values);
-#pragma unroll
-        for (int j = 0; j < 2 * N; ++j) values[j / N][j % N] *= factor;
-        gpu::with_output<T>(part.out_dtype, [&](auto store) {
-          store(values[0], out, columns[0]);
-          store(values[1], out, columns[1]);
-        });
-      }
-      heads_left -= group.head_step;
-      out += group.head_step * part.out.head_stride;
     }
+    if (heads_left > 0) {
+      if (turns) turn_packs(angles, p.interleaved, values);
+#pragma unroll
+      for (int j = 0; j < 2 * N; ++j) values[j / N][j % N] *= factor;
+      gpu::with_output<T>(part.out_dtype, [&](auto store) {
+        store(values[0], out, columns[0]);
+        store(values[1], out, columns[1]);
+      });
+    }
+    heads_left -= group.head_step;
+    out += group.head_step * part.out.head_stride;
   }
   check_requests(p);
 }
@@ -240,6 +240,8 @@ template <auto Kernel>
 void launch_groups(const Params& p, int heads_per_group, int lanes, Stream stream) {
   Work work{p};
   work.heads_per_group = heads_per_group;
+  work.tokens_ahead = gpu::rows_to_prefetch_ahead(
+      p.tokens, int64_t{p.heads()} * p.head_dim * element_bytes(p.parts[kQueries].in.dtype));
   int groups = 0;
   for (int part = 0; part < kParts; ++part) {
     work.first_group[part] = groups;
@@ -247,7 +249,7 @@ void launch_groups(const Params& p, int heads_per_group, int lanes, Stream strea
   }
   work.first_group[kParts] = groups;
   work.groups_per_token = Divisor(groups);
-  const int groups_per_block = max_of(kThreads / 2 / lanes, 1);
+  const int groups_per_block = kThreads / lanes;
   gpu::launch<Kernel>({.grid = dim3(ceil_div(p.tokens * groups, groups_per_block)),
                        .block = dim3(lanes, groups_per_block),
                        .stream = stream},
@@ -275,11 +277,21 @@ bool fits_packed(const Params& p, int pack) {
   return fits;
 }
 
-template <class T, int kHeads>
+// More heads to a group share more of the work on indices and angles, but take longer in turn. The
+// steps are where the times crossed on an H100. The choice changes no result.
+int choose_heads_per_group(const Params& p, int lanes) {
+  const int64_t threads_per_sm =
+      int64_t{p.tokens} * p.heads() * lanes / gpu::facts(gpu::current_device()).num_sms;
+  if (threads_per_sm <= 256) return 1;
+  return has_norm(p) && threads_per_sm > 2048 ? 4 : 2;
+}
+
+template <class T>
 void launch_packed(const Params& p, Stream stream) {
   const int lanes = p.head_dim / (2 * gpu::kPackSize<T>);
-  if (!has_norm(p)) return launch_groups<packed<T, kHeads, false>>(p, 2, lanes, stream);
-  launch_groups<packed<T, kHeads, true>>(p, 2, gpu::threads_for(lanes), stream);
+  const int heads = choose_heads_per_group(p, lanes);
+  if (!has_norm(p)) return launch_groups<packed<T, false>>(p, heads, lanes, stream);
+  launch_groups<packed<T, true>>(p, heads, gpu::threads_for(lanes), stream);
 }
 
 }  // namespace
@@ -289,7 +301,7 @@ void run_on_gpu(const Params& p, Stream stream) {
     if (!fits_packed(p, gpu::kPackSize<T>)) {
       return launch_groups<any_shape<T>>(p, 1, kWarpThreads, stream);
     }
-    launch_packed<T, 1>(p, stream);
+    launch_packed<T>(p, stream);
   });
 }
 
