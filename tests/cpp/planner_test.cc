@@ -1,0 +1,183 @@
+// The planner with a GPU's resources, on the host.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "attention/backends.h"
+#include "attention/layout.h"
+
+namespace octavo::attention {
+namespace {
+
+constexpr int kSms = 132;
+
+class Plan {
+ public:
+  Plan(int qo_heads, int kv_heads, const std::vector<int32_t>& qo_indptr,
+       const std::vector<int32_t>& kv_lens, size_t scratch_bytes = size_t{1} << 30)
+      : layout_({qo_heads, kv_heads, 128, 16, static_cast<int>(kv_lens.size())}, DeviceType::kCuda,
+                kSms),
+        state_(layout_.state_bytes(), '\x7f'),
+        params_{layout_.geometry(),
+                layout_.resources(scratch_bytes),
+                {},
+                layout_.view(state_.data()),
+                {&faults_, "plan"},
+                true} {
+    Lengths& lengths = params_.lengths;
+    lengths.num_requests = static_cast<int>(kv_lens.size());
+    lengths.qo_indptr = {qo_indptr.data(), lengths.num_requests + 1, 1, false, true};
+    lengths.kv_lens = {kv_lens.data(), lengths.num_requests, 1, false, true};
+    lengths.max_rows = lengths.max_query_len = lengths.max_kv_offset = 1 << 20;
+    lengths.page_size = 16;
+    cpu::plan(params_);
+  }
+
+  const PlanView& view() const { return params_.plan; }
+  const Geometry& geometry() const { return params_.geometry; }
+  const Resources& resources() const { return params_.resources; }
+  const FaultRecord& faults() const { return faults_; }
+
+  std::vector<Segment> segments_of(int team) const {
+    std::vector<Segment> segments;
+    if (view().first_segments[team].parts != 0) segments.push_back(view().first_segments[team]);
+    while (!segments.empty() && segments.back().next >= 0) {
+      segments.push_back(view().segments[segments.back().next]);
+    }
+    return segments;
+  }
+
+  PrefillItem item(int index) const {
+    return prefill_item(geometry(), view().entries, view().header->num_entries, index);
+  }
+
+ private:
+  Layout layout_;
+  std::vector<char> state_;
+  FaultRecord faults_;
+  PlanParams params_;
+};
+
+std::vector<int32_t> offsets(const std::vector<int32_t>& lengths) {
+  std::vector<int32_t> indptr{0};
+  for (const int32_t length : lengths) indptr.push_back(indptr.back() + length);
+  return indptr;
+}
+
+// The keys covered so far, for each request, pack and first token. Parts must come in order.
+class Coverage {
+ public:
+  void add(int request, int pack, int token, KeyRange keys) {
+    int& covered = covered_[{request, pack, token}];
+    if (keys.end <= keys.begin) return;
+    EXPECT_EQ(keys.begin, covered);
+    covered = keys.end;
+  }
+
+  void use_slot(bool decode, int slot, int limit) {
+    EXPECT_LT(slot, limit);
+    EXPECT_TRUE(slots_.insert({decode, slot}).second);
+  }
+
+  const std::map<std::tuple<int, int, int>, int>& covered() const { return covered_; }
+
+ private:
+  std::map<std::tuple<int, int, int>, int> covered_;
+  std::set<std::pair<bool, int>> slots_;
+};
+
+Coverage coverage_of(const Plan& plan) {
+  const Geometry& g = plan.geometry();
+  Coverage coverage;
+  for (int team = 0; team < plan.resources().num_teams; ++team) {
+    for (const Segment& segment : plan.segments_of(team)) {
+      for (int member = 0; member < g.team_size; ++member) {
+        coverage.add(segment.request_index, segment.first_pack + member, 0,
+                     {segment.key_begin, segment.key_end});
+        if (segment.parts == 1) continue;
+        coverage.use_slot(true, decode_slot(g, segment, team - segment.first_team, member),
+                          2 * plan.resources().split_teams * g.team_size);
+      }
+    }
+  }
+  for (int i = 0; i < plan.view().header->num_items; ++i) {
+    const PrefillItem item = plan.item(i);
+    coverage.add(item.request_index, item.pack_index, item.first_token,
+                 prefill_keys(g, item, false));
+    if (item.splits > 1)
+      coverage.use_slot(false, item.first_slot + item.split, plan.resources().prefill_slots);
+  }
+  return coverage;
+}
+
+TEST(Planner, CoversEveryKeyOnceWithinItsScratch) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases must repeat.
+  const auto up_to = [&](int bits) {
+    return static_cast<int>(random() % (1U << random() % (bits + 1)));
+  };
+  for (int trial = 0; trial < 400; ++trial) {
+    const int kv_heads = 1 + up_to(4);
+    const int qo_heads = kv_heads * (1 + up_to(5));
+    std::vector<int32_t> q_lens(up_to(7));
+    std::vector<int32_t> kv_lens(q_lens.size());
+    for (int32_t& length : q_lens) length = trial % 2 == 0 ? 1 : up_to(9);
+    for (int32_t& length : kv_lens) length = up_to(17);
+    const Plan plan(qo_heads, kv_heads, offsets(q_lens), kv_lens,
+                    size_t{1} << (15 + random() % 12));
+
+    std::map<std::tuple<int, int, int>, int> wanted;
+    for (int i = 0; i < static_cast<int>(q_lens.size()); ++i) {
+      for (int pack = 0; pack < plan.geometry().num_packs; ++pack) {
+        for (int token = 0; token < q_lens[i]; token += plan.geometry().tile_tokens) {
+          wanted[{i, pack, token}] = kv_lens[i];
+        }
+      }
+    }
+    ASSERT_EQ(coverage_of(plan).covered(), wanted) << "trial " << trial;
+  }
+}
+
+TEST(Planner, BalancesSkewedDecodes) {
+  std::vector<int32_t> kv_lens(64, 2048);
+  kv_lens[5] = 100000;
+  const Plan plan(32, 8, offsets(std::vector<int32_t>(64, 1)), kv_lens);
+  const double mean = (63 * 2048.0 + 100000) / plan.resources().num_teams;
+  for (int team = 0; team < plan.resources().num_teams; ++team) {
+    int keys = 0;
+    for (const Segment& segment : plan.segments_of(team))
+      keys += segment.key_end - segment.key_begin;
+    EXPECT_NEAR(keys, mean, 0.05 * mean);
+  }
+}
+
+TEST(Planner, SplitsAPrefillOnlyWhenWorkersWouldIdle) {
+  EXPECT_EQ(Plan(32, 8, {0, 128}, {16384}).view().header->num_items, 128);
+  EXPECT_EQ(Plan(32, 8, {0, 4096}, {4096}).item(0).splits, 1);
+}
+
+TEST(Planner, StartsWithTheLongestPrefill) {
+  const Plan plan(32, 8, offsets({500, 900, 700}), {500, 900, 700});
+  EXPECT_EQ(plan.item(0).request_index, 1);
+  EXPECT_EQ(plan.item(0).first_token, 896);
+  EXPECT_EQ(plan.item(plan.view().header->num_items - 1).request_index, 0);
+}
+
+TEST(Planner, DropsOnlyTheRequestsWithBadLengths) {
+  const Plan plan(8, 8, {0, 1, -4, 3, 4, 5}, {10, 10, 10, -1, 10});
+  EXPECT_EQ(plan.faults().count, 3U);
+  EXPECT_EQ(plan.faults().first.item, 1);
+  EXPECT_NE(plan.view().header->has_gaps, 0);
+  const Coverage coverage = coverage_of(plan);
+  EXPECT_EQ(coverage.covered().size(), 3U * 8);
+  EXPECT_EQ(coverage.covered().at({0, 0, 0}), 10);
+  EXPECT_EQ(coverage.covered().at({3, 0, 0}), 0);
+  EXPECT_EQ(coverage.covered().at({4, 0, 0}), 10);
+}
+
+}  // namespace
+}  // namespace octavo::attention
