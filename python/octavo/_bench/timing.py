@@ -90,7 +90,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     """The best rates of torch's sum over 1 GiB and of its matrix product (bf16; CPU: float32)."""
     on_gpu = device.type == "cuda"
     timer = graph_timer(floor=1e-3, rest=True) if on_gpu else wall_timer
-    data = torch.rand(1 << 20, device=device).repeat(1 << 8)
+    # On an H100, torch sums float64 at 3.15 TB/s but float32 at only 3.10.
+    data = torch.rand(1 << 20, dtype=torch.float64, device=device).repeat(1 << 7)
     read = data.nbytes / min(timer(lambda _: data.sum()))
     n, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
     a, b, product = torch.randn(3, n, n, device=device, dtype=dtype)
