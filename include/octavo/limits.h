@@ -18,6 +18,12 @@ inline constexpr int kMaxSequenceLength = 1 << 28;
 inline constexpr int64_t kMaxQueryVectors = 1 << 30;
 /// Head size when appending to a cache, merging states or applying RoPE.
 inline constexpr int kMaxVectorLength = 1 << 16;
+/// Tokens in a row that is sampled, and scores in a row of top_k.
+inline constexpr int kMaxVocabulary = 1 << 22;
+/// Rows of one sampling or top_k call.
+inline constexpr int kMaxSamplingRows = 1 << 26;
+/// Draft tokens of one request.
+inline constexpr int kMaxDraftTokens = 1 << 16;
 
 /// One tensor of a norm, an activation or RoPE: its rows (tokens times heads), the length of its
 /// last axis, and its elements.

@@ -14,9 +14,16 @@ from ._merge import merge_state as merge_state
 from ._merge import merge_states as merge_states
 from ._norm import layer_norm as layer_norm
 from ._norm import rms_norm as rms_norm
+from ._pack_bits import pack_bits as pack_bits
 from ._rope import Rotary as Rotary
 from ._rope import rope as rope
 from ._rope import rope_append_kv as rope_append_kv
 from ._runtime import check as check
+from ._sampling import mask_logits as mask_logits
+from ._sampling import sample as sample
+from ._sampling import sampling_probs as sampling_probs
+from ._sampling import verify_draft as verify_draft
+from ._top_k import top_k as top_k
+from ._top_k import top_k_indices as top_k_indices
 
 __version__ = "0.1.0"

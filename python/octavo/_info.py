@@ -16,8 +16,12 @@ _FEATURES = (
     "kv_cache.append",
     "merge",
     "norm",
+    "pack_bits",
     "rope",
     "rope.append",
+    "sampling",
+    "sampling.verify_draft",
+    "top_k",
 )
 
 

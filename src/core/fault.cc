@@ -27,6 +27,15 @@ Words words_for(FaultKind kind) {
     case FaultKind::kPosition: return {"token", "its position"};
     case FaultKind::kRotaryPosition: return {"token", "its position in the cos/sin table"};
     case FaultKind::kTokenOffset: return {"request", "its offset in indptr"};
+    case FaultKind::kScoreRow: return {"row", "its entry in indices"};
+    case FaultKind::kDraftToken: return {"request", "each draft token"};
+    case FaultKind::kWindowStart: return {"row", "its start"};
+    case FaultKind::kWindowLength: return {"row", "its length"};
+    case FaultKind::kWindowOffset: return {"row", "its offset"};
+    case FaultKind::kTableRow: return {"row", "its row of page_table"};
+    case FaultKind::kTableStart: return {"row", "its start in page_table"};
+    case FaultKind::kSegmentBits: return {"segment", "its bounds in indptr"};
+    case FaultKind::kSegmentBytes: return {"segment", "its bounds in out_indptr"};
   }
   return {"item", "its value"};
 }

@@ -24,6 +24,15 @@ enum class FaultKind : uint32_t {
   kPosition,
   kRotaryPosition,
   kTokenOffset,
+  kScoreRow,
+  kDraftToken,
+  kWindowStart,
+  kWindowLength,
+  kWindowOffset,
+  kTableRow,
+  kTableStart,
+  kSegmentBits,
+  kSegmentBytes,
 };
 
 struct Fault {

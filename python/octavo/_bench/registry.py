@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, host, layers
+from . import attention, host, layers, sampling
 from .row import Row
 
 ROWS: list[Row] = [
     *attention.ROWS,
     *layers.ROWS,
+    *sampling.ROWS,
     *host.ROWS,
 ]
 

@@ -1,0 +1,521 @@
+// One row of scores on the GPU: the Row of sampling/rules.h.
+//
+// Pipeline:  the blocks of a cluster each scan a slice of the row into a table of group maxima and
+//            masses, and copy their part into block 0, the leader. The leader does the rest alone,
+//            reading only the groups that the table cannot rule out.
+// Invariant: the table, and so every result, is the same for any cluster size. Whatever is summed
+//            in an order that varies is an integer.
+// Layout:    thread t of the leader owns table entries 8t to 8t + 7.
+#pragma once
+
+#include "ptx/compare.cuh"
+#include "sampling/cuda/block.cuh"
+#include "sampling/cuda/cluster.cuh"
+#include "sampling/cuda/ranking.cuh"
+#include "sampling/cuda/sweep.cuh"
+#include "sampling/rules.h"
+
+namespace octavo::sampling::cuda {
+
+inline constexpr int kOwned = kMaxGroups / kThreads;
+inline constexpr int kBinBits = 10;
+inline constexpr int kBins = 1 << kBinBits;
+inline constexpr int kShortList = 256;
+inline constexpr int kLongList = kMaxGroups - 2 * kShortList;
+
+// Small enough that two blocks leave most of an SM's L1 to their loads.
+struct RowSmem {
+  struct Table {
+    float group_max[kMaxGroups];
+    float group_mass[kMaxGroups];
+  };
+  // A search for a cut lists the tokens that it meets, over the masses.
+  struct Listing {
+    float group_max[kMaxGroups];
+    Entry entries[kShortList];  // The first few, with their ids.
+    float scores[kLongList];
+  };
+  struct Histogram {
+    uint32_t low[kBins];
+    uint32_t high[kBins];  // Masses are 64-bit, and shared memory has fast atomics for 32.
+  };
+
+  union alignas(16) {
+    Table table;
+    Listing list;
+    uint32_t counts[2][kMaxGroups];  // top_k's last steps.
+    Entry sorting[kMaxGroups];
+  };
+  union {
+    Histogram bins;
+    Entry ranked[kShortList];
+  };
+  uint16_t chosen[kMaxGroups];
+  Block::Slots slots;
+  uint32_t list_size;
+  uint32_t saw_nan[kMaxCluster];
+  Kept kept;
+  // Needed late or seldom, so they do not deserve registers.
+  Filters filters;
+  Philox random;
+  Mass whole;
+};
+
+__device__ __forceinline__ RowSmem& row_smem() {
+  extern __shared__ uint4 dynamic_smem[];
+  return *reinterpret_cast<RowSmem*>(dynamic_smem);
+}
+
+// The state of a radix search: the cut has a key from `low` to `high`, and the tokens of that range
+// must give `wanted` more, in count or mass. Once settled, `low` is the answer.
+template <class Sum>
+struct Search {
+  int low;
+  int high;
+  Sum wanted;
+  bool settled;
+
+  __device__ uint32_t range() const { return static_cast<uint32_t>(high) - low; }
+  __device__ float floor() const { return score_of(low); }
+};
+
+template <class Source>
+class Row {
+ public:
+  using Item = typename Source::Item;
+  static constexpr int kSpareBits = kSpareKeyBits<Item>;
+
+  struct Slice {
+    int first;
+    int count;
+  };
+
+  __device__ Row() : block_(row_smem().slots) {}
+
+  // What `scan` was given lives in shared memory, to leave the registers to loads in flight.
+  static __device__ Source& source() {
+    __shared__ Source saved;
+    return saved;
+  }
+  __device__ Groups groups() const { return Groups(source().length); }
+  static __device__ const Filters& filters() { return row_smem().filters; }
+  __device__ Block& block() { return block_; }
+  __device__ float best() const { return best_; }
+  __device__ float floor() const { return floor_; }
+  __device__ Mass mass() const { return mass_; }
+
+  // The groups that this block scans. They start on a multiple of 4.
+  static __device__ Slice slice(int length) {
+    const int count = Groups(length).count;
+    const int each = round_up((count + Cluster::size() - 1) >> (bit_width(Cluster::size()) - 1), 4);
+    const int first = Cluster::rank() * each;
+    return {first, clamp_to(count - first, 0, each)};
+  }
+
+  // The first pass, by every block of the cluster. Only the leader may use the row afterwards.
+  __device__ __forceinline__ void scan(const Source& scores, const Filters& options,
+                                       bool with_masses) {
+    const bool shared = Cluster::size() > 1;
+    if (shared) Cluster::announce();
+    RowSmem& smem = row_smem();
+    if (thread_id() == 0) {
+      source() = scores;
+      smem.filters = options;
+    }
+    clear_bins();
+    const Slice own = slice(scores.length);
+    const int saw_nan =
+        __syncthreads_or(with_masses ? scan_slice<true>(scores, own, options.scale)
+                                     : scan_slice<false>(scores, own, options.scale));
+    if (shared) {
+      Cluster::wait_for_peers();
+      RowSmem& leader = Cluster::in_block(smem, 0);
+      if (thread_id() == 0) leader.saw_nan[Cluster::rank()] = saw_nan;
+      const int at = own.first + 4 * thread_id();
+      if (Cluster::rank() > 0 && 4 * thread_id() < own.count) {
+        copy_four(leader.table.group_max + at, smem.table.group_max + at);
+        if (with_masses) copy_four(leader.table.group_mass + at, smem.table.group_mass + at);
+      }
+      Cluster::sync();
+      if (Cluster::rank() > 0) return;
+    } else if (thread_id() == 0) {
+      smem.saw_nan[0] = saw_nan;
+    }
+    summarise(with_masses);
+  }
+
+  __device__ bool saw_nan() const {
+    bool any = false;
+#pragma unroll 1
+    for (int rank = 0; rank < Cluster::size(); ++rank) any |= row_smem().saw_nan[rank] != 0;
+    return any;
+  }
+
+  __device__ __forceinline__ Token first_best() {
+    float maxima[kOwned];
+    load_maxima(maxima);
+    int group = kMaxGroups;
+#pragma unroll
+    for (int i = kOwned - 1; i >= 0; --i) group = maxima[i] == best_ ? first_owned() + i : group;
+    group = -block_.max({-group, 0}).x;
+    int token = INT32_MAX;
+#pragma unroll 2
+    for (int part = 2 * groups().span() - 1; part >= 0; --part) {
+      const int at = groups().first_token(group) + part * 32 + lane_id();
+      if (source().at(at) == best_) token = at;
+    }
+    return {__reduce_min_sync(kAllLanes, token), best_};
+  }
+
+  __device__ __forceinline__ Mass keep_from(float floor) {
+    const Weigher weigh = scale().relative_to(best_);
+    float sum = 0;
+    sweep_chosen(choose_groups(floor), [&](const Step& step, const LaneScores& x) {
+      sum = add_weights(step.opens_group ? 0.0F : sum, x, floor, weigh);
+      const float total = lanes_sum<kTeamLanes>(sum);
+      if (step.writes()) row_smem().table.group_mass[step.group] = total;
+    });
+    __syncthreads();
+    floor_ = floor;
+    mass_ = mass_of_groups_from(floor);
+    return mass_;
+  }
+
+  __device__ __forceinline__ Mass bound_above(float score) {
+    return mass_of_groups_from(nextafterf(score, kInfinity));
+  }
+
+  // A group by its mass, then a token of that group. Every warp makes the second draw for itself.
+  __device__ __forceinline__ Token draw(RandomBits bits) {
+    Mass masses[kOwned];
+    const Mass own = load_masses(floor_, masses);
+    const Prefix<Mass> prefix = block_.scan(own);
+    Mass rest = uniform_below(bits.first, prefix.total) - prefix.before;
+    const bool owner = rest < own;
+    int group = first_owned();
+    Mass through = 0;
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i) group += (through += masses[i]) <= rest ? 1 : 0;
+    group = block_.broadcast(owner, group);
+
+    const Weigher weigh = scale().relative_to(row_smem().table.group_max[group]);
+    const auto mass_of = [&](float score) { return score >= floor_ ? to_mass(weigh(score)) : 0; };
+    const int per_lane = groups().span() * (kStepTokens / 32);
+    const int first = groups().first_token(group) + lane_id() * per_lane;
+    Token token{first, source().at(first)};
+    Mass of_lane = mass_of(source().at(first + 1)) + mass_of(token.score);
+#pragma unroll 1
+    for (int i = 2; i < per_lane; ++i) of_lane += mass_of(source().at(first + i));
+    through = lanes_scan<32>(of_lane);
+    rest = uniform_below(bits.second, __shfl_sync(kAllLanes, through, 31)) - (through - of_lane);
+    const bool hit = rest < of_lane;
+    while (hit && rest >= mass_of(token.score)) {
+      rest -= mass_of(token.score);
+      token = {token.id + 1, source().at(token.id + 1)};
+    }
+    const int lane = __ffs(static_cast<int>(__ballot_sync(kAllLanes, hit))) - 1;
+    return {__shfl_sync(kAllLanes, token.id, lane), __shfl_sync(kAllLanes, token.score, lane)};
+  }
+
+  // The k-th best group maximum is no better than the k-th best score, and seldom much worse.
+  __device__ __forceinline__ Search<uint32_t> start_top_k(int k) {
+    int low = key_of(scale().lowest());
+    if (k < groups().count) {
+      Search<uint32_t> search = start(worst_group_key_, static_cast<uint32_t>(k));
+      bool enough = true;
+      do {
+        float maxima[kOwned];
+        load_maxima(maxima);
+#pragma unroll
+        for (const float score : maxima) tally(search, score);
+        __syncthreads();
+        enough = narrow(search, static_cast<uint32_t>(k / 4 + 16));
+      } while (!search.settled);
+      if (enough) low = search.low;
+    }
+    return start(low, static_cast<uint32_t>(k));
+  }
+
+  // Runs a search to its end, on the listed tokens as soon as those in range fit, and on the row
+  // until then. If all of the first range fit the short list and `stop_if_short`, leaves the search
+  // as it is and returns their number; otherwise 0.
+  template <class Sum>
+  __device__ __forceinline__ int settle(Search<Sum>& search, bool stop_if_short = false) {
+    int listed = kLongList + 1;
+    int num_chosen = 0;
+    for (; !search.settled; stop_if_short = false) {
+      if (listed > kLongList) {
+        if (thread_id() == 0) row_smem().list_size = 0;
+        num_chosen = choose_groups(search.floor());
+        listed = list_tokens(num_chosen, search.floor(), score_of(search.high));
+        if (stop_if_short && listed <= kShortList) return listed;
+      }
+      const Weigher weigh = scale().relative_to(best_);
+      if (listed > kLongList) {
+        sweep_chosen(num_chosen, [&](const Step& step, const LaneScores& x) {
+          if (!step.live) return;
+#pragma unroll
+          for (const float score : x) tally(search, score, weigh);
+        });
+      } else {
+#pragma unroll 1
+        for (int i = thread_id(); i < listed; i += kThreads) {
+          tally(search, row_smem().list.scores[i], weigh);
+        }
+      }
+      __syncthreads();
+      narrow(search, Sum{0});
+    }
+    return 0;
+  }
+
+  __device__ __forceinline__ float top_k_floor(int k) {
+    Search<uint32_t> search = start_top_k(k);
+    settle(search);
+    return search.floor();
+  }
+
+  __device__ __forceinline__ float top_p_floor(float low, Mass limit) {
+    Search<Mass> search = start(key_of(low), limit);
+    settle(search);
+    return search.floor();
+  }
+
+  // Lists, in order, the groups that reach `floor`. Returns their number.
+  __device__ __forceinline__ int choose_groups(float floor) {
+    float maxima[kOwned];
+    load_maxima(maxima);
+    uint32_t count = 0;
+#pragma unroll
+    for (const float score : maxima) count += score >= floor ? 1 : 0;
+    const Prefix<uint32_t> prefix = block_.scan(count);
+    uint32_t place = prefix.before;
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i) {
+      if (maxima[i] >= floor) row_smem().chosen[place++] = first_owned() + i;
+    }
+    __syncthreads();
+    return static_cast<int>(prefix.total);
+  }
+
+  template <class Visit, class Stop = NeverStop>
+  __device__ __forceinline__ void sweep_chosen(int count, const Visit& visit,
+                                               Stop stop = {}) const {
+    sweep(
+        Source{source()}, count, [](int place) { return int{row_smem().chosen[place]}; }, visit,
+        stop);
+  }
+
+  template <class Visit>
+  static __device__ __forceinline__ void sweep_slice(const Source& scores, Slice slice,
+                                                     const Visit& visit) {
+    sweep(
+        scores, slice.count, [slice](int place) { return slice.first + place; }, visit);
+  }
+
+ private:
+  static __device__ const Scale& scale() { return row_smem().filters.scale; }
+  static __device__ int first_owned() { return thread_id() * kOwned; }
+
+  static __device__ __forceinline__ void copy_four(float* to, const float* from) {
+    *reinterpret_cast<float4*>(to) = *reinterpret_cast<const float4*>(from);
+  }
+
+  static __device__ __forceinline__ float add_weights(float sum, const LaneScores& x, float floor,
+                                                      const Weigher& weigh) {
+#pragma unroll
+    for (const float score : x) {
+      const float weight = weigh(score);
+      if (score >= floor) sum += weight;
+    }
+    return sum;
+  }
+
+  // Lists the chosen groups' tokens from `low` to `high`, over the masses. Returns their number, or
+  // gives up early and returns something above kLongList.
+  __device__ __forceinline__ int list_tokens(int num_chosen, float low, float high) {
+    RowSmem& smem = row_smem();
+    uint32_t slot = 0;
+    const auto visit = [&](const Step& step, const LaneScores& x) {
+      uint32_t hits = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i) hits |= x[i] >= low && x[i] <= high ? 1U << i : 0;
+      if (hits == 0 || !step.live || slot > kLongList) return;
+      slot = atomicAdd(&smem.list_size, __popc(hits));
+      for (; hits != 0; hits &= hits - 1, ++slot) {
+        const int which = __ffs(static_cast<int>(hits)) - 1;
+        float score = x[0];
+#pragma unroll
+        for (int i = 1; i < kLaneTokens; ++i) score = which == i ? x[i] : score;
+        if (slot < kLongList) smem.list.scores[slot] = score;
+        if (slot < kShortList) {
+          smem.list.entries[slot] = entry_of(score, step.token + Packs<Item>::offset(which));
+        }
+      }
+    };
+    sweep_chosen(num_chosen, visit, [&] { return __any_sync(kAllLanes, slot > kLongList); });
+    __syncthreads();
+    floor_ = kUnweighed;
+    mass_ = 0;
+    return static_cast<int>(smem.list_size);
+  }
+
+  // Masses are relative to their group's maximum. Returns whether this thread met a NaN.
+  template <bool kWithMasses>
+  static __device__ __forceinline__ int scan_slice(const Source& scores, Slice own, Scale meaning) {
+    RowSmem::Table& table = row_smem().table;
+    const float lowest = meaning.lowest();
+    int saw_nan = 0;
+    float group_max = 0;
+    float sum = 0;
+    sweep_slice(scores, own, [&](const Step& step, const LaneScores& x) {
+      const float earlier = step.opens_group ? -kInfinity : group_max;
+      group_max = earlier;
+#pragma unroll
+      for (const float score : x) group_max = fmaxf(group_max, score);
+      ptx::flag_nan(x, saw_nan);
+      group_max = lanes_max<kTeamLanes>(group_max);
+      if (step.writes()) table.group_max[step.group] = group_max;
+      if constexpr (kWithMasses) {
+        const Weigher weigh = meaning.relative_to(group_max);
+        const float carried = sum * weigh(earlier);
+        sum = add_weights(earlier >= lowest ? carried : 0.0F, x, lowest, weigh);
+        const float total = lanes_sum<kTeamLanes>(sum);
+        if (step.writes()) table.group_mass[step.group] = total;
+      }
+    });
+    return saw_nan;
+  }
+
+  // Finds the best score, makes masses relative to it, and pads the table with NaN, which reaches
+  // no floor.
+  __device__ __forceinline__ void summarise(bool with_masses) {
+    RowSmem::Table& table = row_smem().table;
+    float maxima[kOwned];
+    load_maxima(maxima);
+    float best = -kInfinity;
+    float worst = kInfinity;
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i) {
+      if (first_owned() + i >= groups().count) maxima[i] = __builtin_nanf("");
+      best = fmaxf(best, maxima[i]);
+      if (maxima[i] >= scale().lowest()) worst = fminf(worst, maxima[i]);
+    }
+    gpu::store_floats(maxima, table.group_max + first_owned());
+    const int2 keys = block_.max({key_of(best), -key_of(worst)});
+    best_ = score_of(keys.x);
+    worst_group_key_ = -keys.y;
+    if (!with_masses || !scale().can_weigh(best_)) return;
+    const Weigher weigh = scale().relative_to(best_);
+    float masses[kOwned];
+    gpu::load_floats(table.group_mass + first_owned(), masses);
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i) masses[i] *= weigh(maxima[i]);
+    gpu::store_floats(masses, table.group_mass + first_owned());
+    floor_ = scale().lowest();
+    mass_ = mass_of_groups_from(floor_);
+  }
+
+  static __device__ __forceinline__ void load_maxima(float (&maxima)[kOwned]) {
+    gpu::load_floats(row_smem().table.group_max + first_owned(), maxima);
+  }
+
+  // Of this thread's groups that reach `floor`. Returns their sum.
+  static __device__ __forceinline__ Mass load_masses(float floor, Mass (&masses)[kOwned]) {
+    float maxima[kOwned];
+    float weights[kOwned];
+    load_maxima(maxima);
+    gpu::load_floats(row_smem().table.group_mass + first_owned(), weights);
+    Mass sum = 0;
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i)
+      sum += masses[i] = to_mass(maxima[i] >= floor ? weights[i] : 0);
+    return sum;
+  }
+
+  __device__ __forceinline__ Mass mass_of_groups_from(float floor) {
+    Mass masses[kOwned];
+    return block_.sum(load_masses(floor, masses));
+  }
+
+  template <class Sum>
+  __device__ __forceinline__ Search<Sum> start(int low, Sum wanted) const {
+    return settled_if_single(Search<Sum>{min(low, key_of(best_)), key_of(best_), wanted, false});
+  }
+
+  // `high` is always a key that a score can have. It may be the only one left.
+  template <class Sum>
+  static __device__ __forceinline__ Search<Sum> settled_if_single(Search<Sum> search) {
+    if (search.range() >> kSpareBits != 0) return search;
+    return {search.high, search.high, search.wanted, true};
+  }
+
+  // Bin 0 holds the best keys, and each bin is 2^shift keys wide.
+  template <class Sum>
+  static __device__ __forceinline__ int bin_shift(const Search<Sum>& search) {
+    return max(bit_width(search.range()) - kBinBits, kSpareBits);
+  }
+
+  static __device__ __forceinline__ void clear_bins() {
+    static_assert(kBins == 2 * kThreads);
+    reinterpret_cast<uint2*>(row_smem().bins.low)[thread_id()] = {};
+    reinterpret_cast<uint2*>(row_smem().bins.high)[thread_id()] = {};
+  }
+
+  template <class Sum>
+  __device__ __forceinline__ void tally(const Search<Sum>& search, float score,
+                                        const Weigher& weigh = {}) const {
+    const uint32_t depth = static_cast<uint32_t>(search.high) - key_of(score);
+    if (depth > search.range()) return;
+    const uint32_t bin = depth >> bin_shift(search);
+    RowSmem::Histogram& bins = row_smem().bins;
+    if constexpr (std::is_same_v<Sum, Mass>) {
+      const Mass mass = to_mass(weigh(score));
+      const auto low = static_cast<uint32_t>(mass);
+      const auto high = static_cast<uint32_t>((mass + atomicAdd(&bins.low[bin], low)) >> 32);
+      if (high != 0) atomicAdd(&bins.high[bin], high);
+    } else {
+      atomicAdd(&bins.low[bin], 1U);
+    }
+  }
+
+  // Shrinks the search to the bin that holds the cut, and clears the histogram. It settles once
+  // the whole bin overshoots by no more than `slack`. Returns false, and settles on the whole
+  // range, if that holds less than is wanted.
+  template <class Sum>
+  __device__ __forceinline__ bool narrow(Search<Sum>& search, Sum slack) {
+    const RowSmem::Histogram& bins = row_smem().bins;
+    const auto content = [&](int bin) -> Sum {
+      if constexpr (std::is_same_v<Sum, Mass>) return Mass{bins.high[bin]} << 32 | bins.low[bin];
+      return bins.low[bin];
+    };
+    const Sum first = content(2 * thread_id());
+    const Sum second = content(2 * thread_id() + 1);
+    clear_bins();
+    const Prefix<Sum> prefix = block_.scan(first + second);
+    if (prefix.total < search.wanted) {
+      search.settled = true;
+      return false;
+    }
+    const Sum rest = search.wanted - prefix.before;
+    const bool owner = prefix.before < search.wanted && rest <= first + second;
+    const bool in_second = rest > first;
+    const int shift = bin_shift(search);
+    const uint32_t depth = static_cast<uint32_t>(2 * thread_id() + (in_second ? 1 : 0)) << shift;
+    Search<Sum> next;
+    next.high = static_cast<int>(search.high - depth);
+    next.low = static_cast<int>(next.high - min(search.range() - depth, (1U << shift) - 1));
+    next.wanted = in_second ? rest - first : rest;
+    next.settled = (in_second ? second : first) - next.wanted <= slack;
+    search = block_.broadcast(owner, settled_if_single(next));
+    return true;
+  }
+
+  Block block_;
+  float best_ = -kInfinity;
+  int worst_group_key_ = 0;
+  float floor_ = kUnweighed;
+  Mass mass_ = 0;
+};
+
+}  // namespace octavo::sampling::cuda
