@@ -29,6 +29,8 @@ from .prefill import single_prefill_with_kv_cache as single_prefill_with_kv_cach
 from .prefill import (
     single_prefill_with_kv_cache_return_lse as single_prefill_with_kv_cache_return_lse,
 )
+from .quantization import packbits as packbits
+from .quantization import segment_packbits as segment_packbits
 from .rope import apply_llama31_rope as apply_llama31_rope
 from .rope import apply_llama31_rope_inplace as apply_llama31_rope_inplace
 from .rope import apply_llama31_rope_pos_ids as apply_llama31_rope_pos_ids
@@ -39,3 +41,19 @@ from .rope import apply_rope_pos_ids as apply_rope_pos_ids
 from .rope import apply_rope_pos_ids_inplace as apply_rope_pos_ids_inplace
 from .rope import apply_rope_with_cos_sin_cache as apply_rope_with_cos_sin_cache
 from .rope import apply_rope_with_cos_sin_cache_inplace as apply_rope_with_cos_sin_cache_inplace
+from .sampling import chain_speculative_sampling as chain_speculative_sampling
+from .sampling import min_p_sampling_from_probs as min_p_sampling_from_probs
+from .sampling import sampling_from_logits as sampling_from_logits
+from .sampling import sampling_from_probs as sampling_from_probs
+from .sampling import softmax as softmax
+from .sampling import top_k_mask_logits as top_k_mask_logits
+from .sampling import top_k_renorm_probs as top_k_renorm_probs
+from .sampling import top_k_sampling_from_probs as top_k_sampling_from_probs
+from .sampling import top_k_top_p_sampling_from_logits as top_k_top_p_sampling_from_logits
+from .sampling import top_k_top_p_sampling_from_probs as top_k_top_p_sampling_from_probs
+from .sampling import top_p_renorm_probs as top_p_renorm_probs
+from .sampling import top_p_sampling_from_probs as top_p_sampling_from_probs
+from .topk import TopKTieBreak as TopKTieBreak
+from .topk import top_k as top_k
+from .topk import top_k_page_table_transform as top_k_page_table_transform
+from .topk import top_k_ragged_transform as top_k_ragged_transform
