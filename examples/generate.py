@@ -12,7 +12,7 @@ import argparse
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,7 +110,9 @@ def generate(
     max_new_tokens: int,
     budget: int = 64,
     stop_tokens: Collection[int] = (),
-    sample: Callable[[Tensor], Tensor] = lambda logits: logits.argmax(-1),
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
 ) -> Iterator[tuple[int, int, Tensor]]:
     """Yields a prompt's index, its next token, and logits that the next step overwrites."""
     requests = [Request(list(prompt), len(prompt) + max_new_tokens) for prompt in prompts]
@@ -131,8 +133,9 @@ def generate(
 
         batch = decode if max(map(len, chunks)) == 1 else mixed
         logits = batch.step(chunks, [0 if r.done else r.cached for r in requests])
+        tokens = octavo.sample(logits, temperature=temperature, top_k=top_k, top_p=top_p)
 
-        for i, (request, token) in enumerate(zip(requests, sample(logits).tolist(), strict=True)):
+        for i, (request, token) in enumerate(zip(requests, tokens.tolist(), strict=True)):
             if request.done or request.cached < len(request.tokens):
                 continue
             request.tokens.append(token)
@@ -162,6 +165,9 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--max-new-tokens", type=positive, default=64)
     parser.add_argument("--budget", type=positive, default=64, help="the most tokens in one step")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    parser.add_argument("--top-k", type=int, default=0)
+    parser.add_argument("--top-p", type=float, default=1.0)
     has_gpu = torch.cuda.is_available() and "cuda" in octavo.features()
     parser.add_argument("--device", type=torch.device, default="cuda" if has_gpu else "cpu")
     args = parser.parse_args()
@@ -180,6 +186,9 @@ def main() -> None:
         max_new_tokens=args.max_new_tokens,
         budget=args.budget,
         stop_tokens={*model.stop_tokens, tokenizer.eos_token_id},
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
     ):
         replies[i].append(token)
     seconds = time.perf_counter() - start
