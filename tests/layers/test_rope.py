@@ -15,7 +15,7 @@ BF16 = torch.bfloat16
 DIMS = [(2, 2), (7, 4), (64, 64), (72, 72), (80, 32), (96, 24), (128, 128), (128, 0), (192, 64)]
 DIMS += [(256, 256), (576, 64), (2048, 2048), (2064, 16)]
 # One for each of the GPU's kernels.
-both_kernels = pytest.mark.parametrize("head_dim", [128, 36])
+every_kernel = pytest.mark.parametrize("head_dim", [128, 72, 36])
 both_pairings = pytest.mark.parametrize("interleaved", [False, True])
 
 
@@ -50,7 +50,7 @@ def test_dims(device, head_dim, dim, interleaved):
         check(device, Rotary(theta=1e4, dim=dim, interleaved=interleaved), head_dim, dtype=dtype)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("heads", [(1, 1), (7, 1), (28, 4), (3, 0), (0, 3), (0, 0)], ids=str)
 @pytest.mark.parametrize("tokens", [0, 1, 700])
 def test_tokens_and_heads(device, head_dim, heads, tokens):
@@ -70,7 +70,7 @@ def test_a_large_batch_gives_the_bits_of_a_small_one(device, dtype):
         assert all(same_bits(a[-2:], b) for a, b in zip(whole, alone, strict=True))
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize(
     "options",
     [
@@ -93,7 +93,7 @@ def test_a_negative_position_turns_back(device):
     torch.testing.assert_close(octavo.rope(*there, -positions, rotary)[0], q, rtol=0, atol=1e-5)
 
 
-@both_kernels
+@every_kernel
 def test_norm_options(device, head_dim):
     rotary, weight = Rotary(theta=1e4), random(head_dim, BF16, device)
     check(device, rotary, head_dim, q_norm=weight)
@@ -101,7 +101,7 @@ def test_norm_options(device, head_dim):
     check(device, rotary, head_dim, q_norm=random(head_dim, torch.float32, device), k_norm=weight)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("out_dtype", FLOAT8S, ids=str)
 def test_fp8_output(device, head_dim, out_dtype):
     saturating = torch.tensor([1 / torch.finfo(out_dtype).max], device=device)
@@ -118,7 +118,7 @@ def test_alignments(device, margin):
     check(device, Rotary(theta=1e4), 64, margin=margin)
 
 
-@both_kernels
+@every_kernel
 @both_pairings
 def test_in_place_on_slices_of_one_projection(device, head_dim, interleaved):
     qkv = random((9, 8 * head_dim), BF16, device)
@@ -135,7 +135,7 @@ def test_in_place_on_slices_of_one_projection(device, head_dim, interleaved):
     assert same_bits(after[:, 6:], before[:, 6:])
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_positions_from_indptr(device, head_dim, index_dtype):
     indptr = torch.tensor([1, 1, 4, 5, 5, 5, 9, 9], dtype=index_dtype, device=device)
@@ -154,7 +154,7 @@ def test_no_requests(device):
     assert same_bits(octavo.rope(q, k, indptr[:0], Rotary(theta=1e4), indptr=indptr)[0], q)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("bad", [-1, 50, 2**40])
 def test_a_position_outside_the_table_is_a_fault(device, head_dim, bad):
     q, k = q_and_k(3, head_dim, device)
@@ -167,7 +167,7 @@ def test_a_position_outside_the_table_is_a_fault(device, head_dim, bad):
     assert same_bits(out[1], q[1])
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("bad", [-1, 99])
 def test_a_bad_indptr_is_a_fault_and_spares_other_requests(device, head_dim, bad):
     q, k = q_and_k(8, head_dim, device)
@@ -181,7 +181,7 @@ def test_a_bad_indptr_is_a_fault_and_spares_other_requests(device, head_dim, bad
     assert out.isfinite().all()
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("count", [-1, 0, 3, 9])
 def test_row_count(device, head_dim, count):
     q, k = q_and_k(5, head_dim, device)
@@ -197,7 +197,7 @@ def test_row_count(device, head_dim, count):
         assert is_poison(result[live:])
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("axis", [0, 1])
 def test_large_offsets(device, head_dim, axis):
     q, k = far_apart((2, 2, head_dim), device, axis), random((2, 1, head_dim), BF16, device)

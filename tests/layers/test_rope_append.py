@@ -11,7 +11,7 @@ from layers.tensors import far_apart, is_poison, poisoned, random, same_bits
 from octavo import Rotary
 
 BF16 = torch.bfloat16
-both_kernels = pytest.mark.parametrize("head_dim", [128, 36])
+every_kernel = pytest.mark.parametrize("head_dim", [128, 72, 36])
 
 
 class Step:
@@ -22,7 +22,7 @@ class Step:
         self.qkv = random((tokens, q_heads + 2 * kv_heads, head_dim), dtype, device)
         self.q, self.k, self.v = self.qkv.split([q_heads, kv_heads, kv_heads], 1)
         self.positions = torch.randint(40, (tokens,)).to(device)
-        self.rotary = Rotary(table=reference.table(40, head_dim // 4 * 2, device))
+        self.rotary = Rotary(table=reference.table(40, head_dim // 16 * 8, device))
         page_size = cache_options.get("page_size", 4)
         pages = tokens // page_size + 12
         shape = (pages, 2, page_size, kv_heads, head_dim)
@@ -53,7 +53,7 @@ class Step:
             assert is_poison(stored[unused])
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("normed", [False, True])
 def test_slots(device, head_dim, dtype, normed):
@@ -83,7 +83,7 @@ def test_input_beyond_l2(normed):
     step.check_cache(step.slots >= 0, weight)
 
 
-@both_kernels
+@every_kernel
 def test_the_bits_of_rope_then_append(device, head_dim):
     step = Step(device, head_dim)
     step.rotary = Rotary(theta=5e5, scale=8, llama3=(1, 4, 64), interleaved=True)
@@ -105,7 +105,7 @@ def test_no_rotation(device):
     assert same_bits(step.cache[:, 0].flatten(0, 1)[step.slots], step.k)
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("form", ["pair", "HND", "HND pair"])
 def test_cache_forms(device, head_dim, form):
     step = Step(device, head_dim)
@@ -116,7 +116,7 @@ def test_cache_forms(device, head_dim, form):
     step.check_cache()
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("cache_dtype", FLOAT8S, ids=str)
 def test_fp8_cache(device, head_dim, cache_dtype):
     step = Step(device, head_dim, cache_dtype=cache_dtype)
@@ -124,7 +124,7 @@ def test_fp8_cache(device, head_dim, cache_dtype):
     step.check_cache(scales=(0.25, 0.003))
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("csr", [False, True])
 @pytest.mark.parametrize("own_places", [False, True])
 def test_page_tables(device, head_dim, csr, own_places):
@@ -144,7 +144,7 @@ def test_page_tables(device, head_dim, csr, own_places):
     step.check_cache()
 
 
-@both_kernels
+@every_kernel
 def test_a_skipped_token_may_have_any_position(device, head_dim):
     step = Step(device, head_dim)
     step.slots[[1, 4]] = -1
@@ -155,7 +155,7 @@ def test_a_skipped_token_may_have_any_position(device, head_dim):
     step.check_cache([0, 2, 3, 5])
 
 
-@both_kernels
+@every_kernel
 def test_a_bad_slot_is_a_fault(device, head_dim):
     step = Step(device, head_dim)
     out = poisoned(step.q.shape, BF16, device)
@@ -166,7 +166,7 @@ def test_a_bad_slot_is_a_fault(device, head_dim):
     step.check_cache([0, 1, 3, 4, 5])
 
 
-@both_kernels
+@every_kernel
 def test_a_bad_position_is_a_fault(device, head_dim):
     step = Step(device, head_dim)
     out = poisoned(step.q.shape, BF16, device)
@@ -177,7 +177,7 @@ def test_a_bad_position_is_a_fault(device, head_dim):
     assert same_bits(step.cache[:, 0].flatten(0, 1)[step.slots[5]], step.k[5])
 
 
-@both_kernels
+@every_kernel
 @pytest.mark.parametrize("count", [0, 4])
 def test_row_count(device, head_dim, count):
     step = Step(device, head_dim)
@@ -189,7 +189,7 @@ def test_row_count(device, head_dim, count):
     assert is_poison(out[count:])
 
 
-@both_kernels
+@every_kernel
 def test_large_offsets(device, head_dim):
     step = Step(device, head_dim, tokens=3)
     step.cache = far_apart((2, 2, 4, 3, head_dim), device)

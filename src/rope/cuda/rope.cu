@@ -1,7 +1,7 @@
 // RoPE, with the optional norm before it and the optional append after it.
 // Work:    the heads of a token's keys, values and queries are cut into groups, each within one of
 //          those parts. blockDim.x threads take a group, and a block takes blockDim.y groups.
-// Kernels: in `packed` a thread holds two packs of 16 bytes of each head of its group, one from
+// Kernels: in `packed` a thread holds two packs of N elements of each head of its group, one from
 //          each half of the turning channels or of the rest. Either pairing then stays within the
 //          thread, and its angles serve the whole group, whose heads it loads one ahead.
 //          `any_shape` gives a head to a warp, an element at a time.
@@ -107,10 +107,9 @@ __device__ __forceinline__ float norm_gain(const Params& p, float squares) {
   return rsqrtf(__fdividef(sum, static_cast<float>(p.head_dim)) + p.eps);
 }
 
-template <class T, bool kNorms>
+template <class T, int N, bool kNorms>
 __global__ void __launch_bounds__(kThreads, kNorms ? 4 : 7)
     packed(const __grid_constant__ Work work) {
-  constexpr int N = gpu::kPackSize<T>;
   const Params& p = work.params;
   const Group group(work);
   const Part& part = p.parts[group.part];
@@ -127,8 +126,8 @@ __global__ void __launch_bounds__(kThreads, kNorms ? 4 : 7)
   int heads_left = live ? part.heads - group.first_head : 0;
   const bool norms = kNorms && live && part.norm.data != nullptr;
   const bool prefetches = work.tokens_ahead != 0 && group.token + work.tokens_ahead < p.tokens;
-  Loaded<T> packs[2];
-  Loaded<T> weights[2];
+  Loaded<T, N> packs[2];
+  Loaded<T, N> weights[2];
   const auto load_next_head = [&] {
     packs[0].load(reinterpret_cast<const T*>(in) + columns[0]);
     packs[1].load(reinterpret_cast<const T*>(in) + columns[1]);
@@ -286,22 +285,22 @@ int choose_heads_per_group(const Params& p, int lanes) {
   return has_norm(p) && threads_per_sm > 2048 ? 4 : 2;
 }
 
-template <class T>
+template <class T, int N>
 void launch_packed(const Params& p, Stream stream) {
-  const int lanes = p.head_dim / (2 * gpu::kPackSize<T>);
+  const int lanes = p.head_dim / (2 * N);
   const int heads = choose_heads_per_group(p, lanes);
-  if (!has_norm(p)) return launch_groups<packed<T, false>>(p, heads, lanes, stream);
-  launch_groups<packed<T, true>>(p, heads, gpu::threads_for(lanes), stream);
+  if (!has_norm(p)) return launch_groups<packed<T, N, false>>(p, heads, lanes, stream);
+  launch_groups<packed<T, N, true>>(p, heads, gpu::threads_for(lanes), stream);
 }
 
 }  // namespace
 
 void run_on_gpu(const Params& p, Stream stream) {
   gpu::with_float_type(p.parts[kQueries].in.dtype, [&]<class T>(T) {
-    if (!fits_packed(p, gpu::kPackSize<T>)) {
-      return launch_groups<any_shape<T>>(p, 1, kWarpThreads, stream);
-    }
-    launch_packed<T>(p, stream);
+    constexpr int N = gpu::kPackSize<T>;
+    if (fits_packed(p, N)) return launch_packed<T, N>(p, stream);
+    if (fits_packed(p, 4)) return launch_packed<T, 4>(p, stream);  // Head sizes such as 72.
+    launch_groups<any_shape<T>>(p, 1, kWarpThreads, stream);
   });
 }
 
