@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "octavo/kv_layout.h"
 #include "octavo/tensor.h"
@@ -39,5 +40,16 @@ void token_positions(const Tensor& qo_indptr, const Tensor& kv_lens, const Tenso
 /// Writes the tokens of each request in a CSR table to `out`. A request with no pages has none.
 void kv_lengths(const Tensor& kv_indptr, const Tensor& last_page_lens, int64_t page_size,
                 const Tensor& out, Stream stream = nullptr);
+
+struct IndexCopy {
+  Tensor buffer;
+  Tensor values;  ///< On the buffer's device or the host, and no longer than it.
+};
+
+/// Copies index vectors to the front of their buffers, which share a device, without waiting for
+/// it. Values on the host are consumed before this returns, and are refused under graph capture.
+/// Values too large for an int32 buffer saturate. A buffer may be its own source, but overlap
+/// nothing else.
+void copy_indices(std::span<const IndexCopy> copies, Stream stream = nullptr);
 
 }  // namespace octavo

@@ -8,6 +8,7 @@ from ._attention import attend as attend
 from ._attention import attention_scratch_bytes as attention_scratch_bytes
 from ._info import features as features
 from ._kv_cache import append_kv as append_kv
+from ._kv_cache import copy_indices as copy_indices
 from ._kv_cache import kv_lengths as kv_lengths
 from ._kv_cache import token_positions as token_positions
 from ._merge import merge_state as merge_state

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -84,6 +86,19 @@ def kv_lengths(
         out = torch.empty_like(as_tensor("kv_lengths", "last_page_lens", last_page_lens))
     lib.kv_lengths(kv_indptr, last_page_lens, page_size, out)
     return out
+
+
+def copy_indices(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Copy each vector of `values` to the front of its buffer, without waiting for the GPU.
+
+    This fills a CUDA graph's index tensors for the cost of one launch. Values on the host may be
+    overwritten once it returns, and are refused under capture. Values too large for an int32 buffer
+    saturate. A buffer may be its own source, but must overlap nothing else.
+    """
+    if len(values) != len(buffers):
+        wanted = f"be as many as the {len(buffers)} buffers"
+        raise ValueError(f"copy_indices: values must {wanted}, got {len(values)}")
+    lib.copy_indices(len(buffers), *buffers, *values)
 
 
 def _token_indices(name: str, given: Tensor | None, qo_indptr: Tensor, num_tokens: int) -> Tensor:

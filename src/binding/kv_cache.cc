@@ -1,5 +1,7 @@
 #include "octavo/kv_cache.h"
 
+#include <vector>
+
 #include "binding/call.h"
 
 using octavo::Tensor;
@@ -30,4 +32,12 @@ OCTAVO_BIND(kv_lengths, "kv_lengths") {
   const int64_t page_size = call.integer("page_size");
   const Tensor out = call.tensor("out");
   octavo::kv_lengths(kv_indptr, last_page_lens, page_size, out, call.stream());
+}
+
+// A count, that many buffers, and as many values.
+OCTAVO_BIND(copy_indices, "copy_indices") {
+  std::vector<octavo::IndexCopy> copies(call.int32("count"));
+  for (octavo::IndexCopy& copy : copies) copy.buffer = call.tensor("each of buffers");
+  for (octavo::IndexCopy& copy : copies) copy.values = call.tensor("each of values");
+  octavo::copy_indices(copies, call.stream());
 }

@@ -1,7 +1,12 @@
 #include "kv_cache/indexing.h"
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
 #include "core/checker.h"
 #include "core/gpu.h"
+#include "kv_cache/copy_indices.h"
 #include "octavo/kv_cache.h"
 
 namespace octavo {
@@ -61,6 +66,35 @@ void kv_lengths(const Tensor& kv_indptr, const Tensor& last_page_lens, int64_t p
   function.out = index_output(check, "out", out, function.count());
   function.page_size = page_size;
   for_each_index(check, function, stream);
+}
+
+void copy_indices(std::span<const IndexCopy> copies, Stream stream) {
+  if (copies.empty()) return;
+  const Checker check("copy_indices", copies[0].buffer.device);
+  std::vector<kv_cache::VectorCopy> work;
+  work.reserve(copies.size());
+  for (const auto& [buffer, values] : copies) {
+    const kv_cache::IndexOutput to = index_output(check, "each of buffers", buffer);
+    const IndexView from = check.host_or_device_indices("each of values", values);
+    if (from.size > buffer.shape[0]) {
+      check.fail("each of values", "fit its buffer of " + std::to_string(buffer.shape[0]),
+                 std::to_string(from.size));
+    }
+    const bool in_place = from.data == to.data && from.stride == to.stride && from.wide == to.wide;
+    if (from.size > 0 && !in_place) work.push_back({from, to, !values.device.is_cuda()});
+  }
+  if (!check.device().is_cuda()) {
+    for (const kv_cache::VectorCopy& copy : work) {
+      for (int64_t i = 0; i < copy.from.size; ++i) copy.put(i, copy.from[i]);
+    }
+  } else if (!work.empty()) {
+    const gpu::Scope scope(check.device());
+    if (std::ranges::any_of(work, &kv_cache::VectorCopy::from_host) && gpu::is_capturing(stream)) {
+      check.fail("each of values", "be on " + device_text(check.device()) + " under graph capture",
+                 "cpu");
+    }
+    if constexpr (gpu::kBuilt) kv_cache::copy_on_gpu(work, stream);
+  }
 }
 
 }  // namespace octavo
