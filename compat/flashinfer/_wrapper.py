@@ -20,6 +20,12 @@ from ._options import KvCache, Result, check_logits, factor, logit_scale
 Shape = tuple[int, int, int, int | None, int | None]
 
 _LEAST_CAPACITY = 256
+_PAGED_BUFFERS = (
+    "_paged_kv_indptr_buf",
+    "_paged_kv_indices_buf",
+    "_paged_kv_last_page_len_buf",
+    "_qo_indptr_buf",
+)
 
 
 def _log_fault(fault: ValueError) -> None:
@@ -46,15 +52,6 @@ class IndexBuffer:
         if tensor is not None and tensor.is_cpu:
             tensor = wrapper.__dict__[self._name] = tensor.to(wrapper.device)
         return tensor
-
-
-def copy_to_front(buffer: Tensor | None, values: Tensor, non_blocking: bool) -> None:
-    """Engines often plan on the graph buffers themselves, and then there is nothing to copy."""
-    assert buffer is not None
-    if buffer.data_ptr() != values.data_ptr():
-        count = values.numel()
-        front = buffer if buffer.numel() == count else buffer[:count]
-        front.copy_(values, non_blocking=non_blocking)
 
 
 class Wrapper:
@@ -146,6 +143,14 @@ class Wrapper:
         self._by_shape[shape] = capacity, attention
         return attention
 
+    def _keep(self, names: tuple[str, ...], tensors: list[Tensor]) -> None:
+        """Makes the index tensors of a plan readable as the first of the attributes `names`."""
+        attributes = self.__dict__
+        if self._use_cuda_graph:
+            octavo.copy_indices([attributes[name] for name in names[: len(tensors)]], tensors)
+        else:
+            attributes.update(zip(names, tensors, strict=False))
+
     def _adopt(
         self, attention: octavo.Attention, shape: Shape, batch_size: int, dtype: torch.dtype
     ) -> None:
@@ -221,7 +226,6 @@ class PagedWrapper(Wrapper):
         block_tables: Tensor | None,
         seq_lens: Tensor | None,
         causal: bool,
-        non_blocking: bool,
     ) -> None:
         batch_size = last_page_len.numel()
         attention = self._attention_for(shape, batch_size)
@@ -246,15 +250,12 @@ class PagedWrapper(Wrapper):
                 seq_lens = octavo.kv_lengths(indptr, last_page_len.to(indptr.device), shape[3] or 0)
             attention.plan(qo_indptr, seq_lens.flatten(), block_tables, causal=causal)
             block_tables = attention.page_table
-            indices = indices.to(self.device, non_blocking=non_blocking)
-        if buffer is None:
-            self._paged_kv_indptr_buf = indptr
-            self._paged_kv_indices_buf = indices
-            self._paged_kv_last_page_len_buf = last_page_len
-        else:
-            copy_to_front(self._paged_kv_indptr_buf, indptr, non_blocking)
-            copy_to_front(buffer, indices, non_blocking)
-            copy_to_front(self._paged_kv_last_page_len_buf, last_page_len, non_blocking)
+            if buffer is None:
+                indices = indices.to(self.device, non_blocking=True)
+        tensors = [indptr, indices, last_page_len]
+        if not isinstance(qo_indptr, int):
+            tensors.append(qo_indptr)
+        self._keep(_PAGED_BUFFERS, tensors)
         self._block_tables = block_tables
         self._causal = causal
         self._adopt(attention, shape, batch_size, dtype)

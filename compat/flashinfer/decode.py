@@ -133,7 +133,6 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
             block_tables,
             seq_lens,
             q_len_per_req > 1,
-            non_blocking,
         )
         self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         self._q_len_per_req = q_len_per_req

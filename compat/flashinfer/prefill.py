@@ -22,7 +22,7 @@ from ._options import (
     refuse,
     refuse_given,
 )
-from ._wrapper import IndexBuffer, PagedWrapper, Wrapper, copy_to_front
+from ._wrapper import IndexBuffer, PagedWrapper, Wrapper
 
 
 def single_prefill_with_kv_cache(
@@ -180,12 +180,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
             block_tables,
             seq_lens,
             causal,
-            non_blocking,
         )
-        if self._use_cuda_graph:
-            copy_to_front(self._qo_indptr_buf, qo_indptr, non_blocking)
-        else:
-            self._qo_indptr_buf = qo_indptr
         self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
 
     begin_forward = plan
@@ -348,12 +343,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         batch_size = qo_indptr.numel() - 1
         attention = self._attention_for(shape, batch_size)
         attention.plan(qo_indptr, kv_indptr=kv_indptr, causal=causal)
-        if self._use_cuda_graph:
-            copy_to_front(self._qo_indptr_buf, qo_indptr, non_blocking)
-            copy_to_front(self._kv_indptr_buf, kv_indptr, non_blocking)
-        else:
-            self._qo_indptr_buf = qo_indptr
-            self._kv_indptr_buf = kv_indptr
+        self._keep(("_qo_indptr_buf", "_kv_indptr_buf"), [qo_indptr, kv_indptr])
         self._adopt(attention, shape, batch_size, dtype)
         self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         self._causal = causal

@@ -11,6 +11,9 @@ from torch import Tensor
 from ._arguments import KvCache, as_tensor, is_hnd, split_cache
 from ._native import lib
 
+# Up to here a table travels faster as kernel parameters than through pinned memory.
+_ONE_LAUNCH_BYTES = 32000
+
 
 class Attention:
     """Decode, prefill, speculative verify and any mix of them: plan once a step, run once a layer.
@@ -357,7 +360,12 @@ def _refuse_capture(op: str) -> None:
 
 
 def _upload(op: str, table: Tensor, device: torch.device) -> Tensor:
-    """Copies without waiting for the stream, through pinned memory that torch keeps until then."""
+    """Copies without waiting for the stream, and leaves the caller free to overwrite `table`."""
     _refuse_capture(op)
+    if table.nbytes <= _ONE_LAUNCH_BYTES and table.dtype in (torch.int32, torch.int64):
+        copy = torch.empty_like(table, device=device, memory_format=torch.contiguous_format)
+        lib.copy_indices(1, copy.flatten(), table.flatten())
+        return copy
+    # torch keeps pinned memory until the stream has read it.
     staged = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True)
     return staged.copy_(table).to(device, non_blocking=True)
