@@ -246,10 +246,13 @@ class PagedWrapper(Wrapper):
             )
             indices = attention.page_table  # type: ignore[assignment]
         else:
+            if block_tables.device != self.device:
+                raise ValueError(
+                    f"plan: block_tables must be on {self.device}, got {block_tables.device}"
+                )
             if seq_lens is None:
                 seq_lens = octavo.kv_lengths(indptr, last_page_len.to(indptr.device), shape[3] or 0)
             attention.plan(qo_indptr, seq_lens.flatten(), block_tables, causal=causal)
-            block_tables = attention.page_table
             if buffer is None:
                 indices = indices.to(self.device, non_blocking=True)
         tensors = [indptr, indices, last_page_len]

@@ -107,6 +107,8 @@ def test_block_tables_replace_the_page_ids(device, kind, with_lengths):
     seq_lens = torch.tensor(batch.kv_lens) if with_lengths else None
     wrapper = plan(kind, make_wrapper(kind, device), batch, block_tables=table, seq_lens=seq_lens)
     assert wrapper._block_tables is table
+    with pytest.raises(ValueError, match="block_tables must be on"):
+        plan(kind, wrapper, batch, block_tables=table.to("meta"))
     verify(kind, wrapper, batch)
 
 
