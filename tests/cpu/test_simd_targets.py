@@ -12,6 +12,8 @@ from octavo._info import _build
 TARGETS = ["baseline", "avx2", "avx512"]
 TESTS = ["cpu/test_attention_tiles.py", "attention/test_edges.py", "merge"]
 TESTS += [f"layers/test_{op}.py" for op in ("norm", "activation", "rope")]
+TESTS += ["sampling/test_top_k.py", "sampling/test_verify_draft.py"]
+TESTS += ["sampling/test_filters.py::test_rows_mix_their_options"]
 
 
 @pytest.mark.parametrize("target", TARGETS[:-1])

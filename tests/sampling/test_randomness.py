@@ -45,6 +45,37 @@ def test_place_and_batch_size_do_not_matter(device, dtype, options):
         assert torch.equal(found_logprobs, logprobs[rows])
 
 
+def test_threads_do_not_matter():
+    logits = torch.randn(40, 30_000) * 3
+    before = torch.get_num_threads()
+    draws = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        draws.append([octavo.sample(logits, seed=1, **options).tolist() for options in PATHS])
+    torch.set_num_threads(before)
+    assert draws[0] == draws[1]
+
+
+def philox(counter, key):
+    """Philox4x32-10 as published, on lists of 32-bit words."""
+    for _ in range(10):
+        high_0, low_0 = divmod(0xD2511F53 * counter[0], 2**32)
+        high_1, low_1 = divmod(0xCD9E8D57 * counter[2], 2**32)
+        counter = [high_1 ^ counter[1] ^ key[0], low_1, high_0 ^ counter[3] ^ key[1], low_0]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return counter
+
+
+def test_the_numbers_are_those_of_philox(device):
+    """A flat row shows the top bits of two words: one picks 64 tokens, the other one of them."""
+    assert philox([0] * 4, [0] * 2) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    tokens = octavo.sample(
+        torch.zeros(8, 2**16, device=device), seed=5 << 32 | 6, offset=7 << 32 | 8
+    )
+    words = [philox([8, 7, row, 2**31], [6, 5]) for row in range(8)]
+    assert tokens.tolist() == [(w[1] >> 22) * 64 + (w[3] >> 26) for w in words]
+
+
 @pytest.mark.parametrize("varies", ["seed", "offset"])
 def test_neighbouring_values_give_independent_draws(device, varies):
     count = 20_000
