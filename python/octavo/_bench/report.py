@@ -72,7 +72,10 @@ def _cells(result: Result) -> list[str]:
     ours = result.us if result.status == "ok" else None
 
     def versus(theirs: float | None) -> str:
-        return f"{_number(theirs)} {ours / theirs:.2f}x" if ours and theirs else ""
+        if not (ours and theirs):
+            return ""
+        ratio = ours / theirs
+        return f"{_number(theirs)} {ratio:.{2 if ratio >= 0.1 else 3}f}x"
 
     rate = ""
     if result.tflop_per_s:
