@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import octavo
 from torch import Tensor
+
+import octavo
 
 
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import octavo
 from torch import Tensor
+
+import octavo
 
 
 def append_paged_kv_cache(
