@@ -149,7 +149,8 @@ class Wrapper:
         if self._use_cuda_graph:
             octavo.copy_indices([attributes[name] for name in names[: len(tensors)]], tensors)
         else:
-            attributes.update(zip(names, tensors, strict=False))
+            for index, tensor in enumerate(tensors):
+                attributes[names[index]] = tensor
 
     def _adopt(
         self, attention: octavo.Attention, shape: Shape, batch_size: int, dtype: torch.dtype

@@ -39,7 +39,8 @@ def is_hnd(op: str, layout: str) -> bool:
 
 def split_cache(op: str, kv_cache: KvCache) -> tuple[Tensor, Tensor | None]:
     """The keys and values, or the one tensor that holds both and None."""
-    if isinstance(kv_cache, Tensor):
+    # Failing the second test takes several times as long as the first.
+    if type(kv_cache) is not tuple and isinstance(kv_cache, Tensor):
         return kv_cache, None
     try:
         k, v = kv_cache

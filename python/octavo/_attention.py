@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import KvCache, as_tensor, is_hnd, split_cache
-from ._native import lib
+from ._native import converted, lib
 
 # Up to here a table travels faster as kernel parameters than through pinned memory.
 _ONE_LAUNCH_BYTES = 32000
@@ -50,9 +50,9 @@ class Attention:
         gpu = _gpu_index(device)
         self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
         spec = (num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len, gpu)
-        self._record = _bytes(lib.attention_record_bytes(), torch.device("cpu"))
+        self._record = converted(_bytes(lib.attention_record_bytes(), torch.device("cpu")))
         lib.attention_create(self._record, *spec)
-        self._state = _bytes(lib.attention_state_bytes(*spec), self._device)
+        self._state = converted(_bytes(lib.attention_state_bytes(*spec), self._device))
         if scratch is None:
             scratch = _bytes(lib.attention_scratch_bytes(*spec), self._device)
         self._scratch = scratch

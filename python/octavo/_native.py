@@ -32,3 +32,13 @@ class _Library:
 
 
 lib = _Library()
+
+
+def converted(tensor: object) -> object:
+    """A tensor in the form that native calls read, which spares each of them about 0.15 us.
+
+    Only for a tensor that nobody else can resize. It does not tell a call the current stream.
+    """
+    import tvm_ffi
+
+    return tvm_ffi.from_dlpack(tensor)
