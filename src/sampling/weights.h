@@ -33,10 +33,12 @@ struct Weigher {
   bool linear;
 
   OCTAVO_HD float operator()(float score) const {
-    float x = (score - origin) * factor;
 #ifdef __CUDA_ARCH__
+    // Never fused with the caller's addition, so that every copy of a loop gives the same bits.
+    float x = __fmul_rn(score - origin, factor);
     if (!linear) asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
 #else
+    float x = (score - origin) * factor;
     if (!linear) x = std::exp2(x);
 #endif
     return x;

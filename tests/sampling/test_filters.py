@@ -82,6 +82,17 @@ def test_a_million_tokens(device, options):
     expect_filtered(row, octavo.sampling_probs(row[None].to(device), **options)[0], None, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"top_k": 9}, {"top_k": 9000, "top_p": 0.8}], ids=str)
+def test_the_batch_size_changes_no_bit(device, options):
+    """On a GPU these batch sizes give every cluster size."""
+    sizes = [140, 100, 50, 12, 7] if device.type == "cuda" else [14, 7]
+    rows = torch.stack([make_logits(kind, 70_000) for kind in KINDS]).to(device).repeat(20, 1)
+    wanted = torch.cat([octavo.sampling_probs(row[None], **options) for row in rows[:7]])
+    for size in sizes:
+        found = octavo.sampling_probs(rows[:size], **options)
+        assert torch.equal(found, wanted[torch.arange(size) % 7])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("options", [{}, {"top_k": 40}, {"top_p": 0.8}, {"min_p": 0.1}], ids=str)
 def test_renormalising_in_place(device, dtype, options):

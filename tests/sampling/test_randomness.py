@@ -28,7 +28,7 @@ def test_each_row_follows_its_own_seed(device):
 @pytest.mark.parametrize("options", PATHS, ids=str)
 def test_place_and_batch_size_do_not_matter(device, dtype, options):
     """On a GPU these batch sizes also give every cluster size."""
-    sizes = [200, 100, 50, 12, 6, 1] if device.type == "cuda" else [24, 5, 1]
+    sizes = [200, 100, 50, 12, 1] if device.type == "cuda" else [24, 5, 1]
     logits = (torch.randn(sizes[0], 200_000, device=device) * 3).to(dtype)
     seed, offset = torch.randint(2**62, (2, sizes[0]), device=device)
 

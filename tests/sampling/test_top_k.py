@@ -50,6 +50,13 @@ def test_against_a_stable_sort(device, width, k, dtype, options):
     expect_top_k(rows, k, device, **options)
 
 
+@pytest.mark.parametrize("copies", [2, 8, 20])
+def test_larger_batches(device, copies):
+    rows = torch.stack([make_logits(kind, 70_001) for kind in KINDS])
+    wanted = torch.stack([best_positions(row, 1500) for row in rows]).repeat(copies, 1)
+    assert torch.equal(octavo.top_k(rows.to(device).repeat(copies, 1), 1500)[1].cpu(), wanted.int())
+
+
 def test_a_million_scores(device):
     expect_top_k(torch.randn(1, 2**20 + 5), 3000, device, sorted=True)
 

@@ -8,7 +8,7 @@
 
 namespace octavo::sampling::cuda {
 
-inline constexpr int kMaxCluster = 16;
+inline constexpr int kMaxCluster = 8;
 
 struct Cluster {
 #if __CUDA_ARCH__ >= 900
@@ -51,7 +51,7 @@ inline gpu::Launch row_launch(int64_t num_rows, int64_t row_bytes, int smem_byte
   const gpu::Facts& facts = gpu::facts(gpu::current_device());
   int size = 1;
   if (facts.compute_capability >= 90) {
-    size = facts.compute_capability == 90 ? kMaxCluster : 8;
+    size = kMaxCluster;
     const auto fits = [&] {
       if (num_rows > facts.num_sms) return size <= crowded_size;
       return num_rows * size * (size > 2 ? 2 : 1) <= facts.num_sms;

@@ -1,5 +1,5 @@
-// sampling_probs and mask_logits: the leader finds what is kept, and tells the cluster, whose
-// blocks then read their slices again and write them out.
+// sampling_probs and mask_logits: block 0 finds what is kept with its crew, and tells the cluster,
+// whose blocks then read their slices again and write them out.
 #include "ptx/grid.cuh"
 #include "sampling/cuda/row.cuh"
 
@@ -37,12 +37,14 @@ __global__ void __launch_bounds__(kThreads, 2)
                          input.vocabulary};
   Row<Scores<T>> row;
   RowSmem& smem = row_smem();
-  row.scan(scores, options, needs_masses(p, options));
+  const bool in_crew = row.scan(scores, options, needs_masses(p, options), reads_much(options));
 
   const Filters& filters = row.filters();
-  if (Cluster::rank() == 0) {
+  if (in_crew) {
     const Kept found = find_kept(row, filters, p);
-    if (thread_id() < Cluster::size()) Cluster::in_block(smem.kept, thread_id()) = found;
+    if (Cluster::rank() == 0 && thread_id() < Cluster::size()) {
+      Cluster::in_block(smem.kept, thread_id()) = found;
+    }
   }
   Cluster::sync();
 
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void filter(const FilterParams& params, Stream stream) {
   const DistributionParams& input = params.distribution;
-  // Large clusters would idle while their leader searches for a cut.
+  // Large clusters would idle while their crew searches for a cut.
   const bool may_search = input.top_k.value > 0 || input.top_k.narrow != nullptr ||
                           input.top_k.wide != nullptr || input.top_p.data != nullptr ||
                           input.top_p.value < 1;

@@ -1,13 +1,16 @@
 // One row of scores on the GPU: the Row of sampling/rules.h.
 //
 // Pipeline:  the blocks of a cluster each scan a slice of the row into a table of group maxima and
-//            masses, and copy their part into block 0, the leader. The leader does the rest alone,
-//            reading only the groups that the table cannot rule out.
-// Invariant: the table, and so every result, is the same for any cluster size. Whatever is summed
-//            in an order that varies is an integer.
-// Layout:    thread t of the leader owns table entries 8t to 8t + 7.
+//            masses, and copy their part to the crew. The crew does the rest, reading only the
+//            groups that the table cannot rule out. If those will be few, the crew is block 0
+//            alone, which spares it the cluster's barriers. Otherwise it is the whole cluster: each
+//            block has the whole table and takes the same decisions, but reads only its own slice.
+// Invariant: the table, and so every result, is the same for any cluster and crew. Whatever is
+//            summed in an order that varies is an integer.
+// Layout:    thread t owns table entries 8t to 8t + 7.
 #pragma once
 
+#include "ptx/cluster_store.cuh"
 #include "ptx/compare.cuh"
 #include "sampling/cuda/block.cuh"
 #include "sampling/cuda/cluster.cuh"
@@ -22,6 +25,12 @@ inline constexpr int kBinBits = 10;
 inline constexpr int kBins = 1 << kBinBits;
 inline constexpr int kShortList = 256;
 inline constexpr int kLongList = kMaxGroups - 2 * kShortList;
+
+// A run of groups.
+struct Slice {
+  int first;
+  int count;
+};
 
 // Small enough that two blocks leave most of an SM's L1 to their loads.
 struct RowSmem {
@@ -56,6 +65,8 @@ struct RowSmem {
   uint32_t saw_nan[kMaxCluster];
   Kept kept;
   // Needed late or seldom, so they do not deserve registers.
+  int crew_size;
+  Slice share;  // The groups that this block reads for the crew.
   Filters filters;
   Philox random;
   Mass whole;
@@ -64,6 +75,11 @@ struct RowSmem {
 __device__ __forceinline__ RowSmem& row_smem() {
   extern __shared__ uint4 dynamic_smem[];
   return *reinterpret_cast<RowSmem*>(dynamic_smem);
+}
+
+// Whether filtering a row may mean reading much of it again.
+__device__ __forceinline__ bool reads_much(const Filters& filters) {
+  return !filters.greedy && (filters.top_k > 0 ? filters.top_k > kShortList : filters.has_top_p());
 }
 
 // The state of a radix search: the cut has a key from `low` to `high`, and the tokens of that range
@@ -85,11 +101,6 @@ class Row {
   using Item = typename Source::Item;
   static constexpr int kSpareBits = kSpareKeyBits<Item>;
 
-  struct Slice {
-    int first;
-    int count;
-  };
-
   __device__ Row() : block_(row_smem().slots) {}
 
   // What `scan` was given lives in shared memory, to leave the registers to loads in flight.
@@ -104,46 +115,72 @@ class Row {
   __device__ float floor() const { return floor_; }
   __device__ Mass mass() const { return mass_; }
 
-  // The groups that this block scans. They start on a multiple of 4.
+  // The groups that this block scans. They start on a multiple of kOwned.
   static __device__ Slice slice(int length) {
     const int count = Groups(length).count;
-    const int each = round_up((count + Cluster::size() - 1) >> (bit_width(Cluster::size()) - 1), 4);
+    const int each =
+        round_up((count + Cluster::size() - 1) >> (bit_width(Cluster::size()) - 1), kOwned);
     const int first = Cluster::rank() * each;
     return {first, clamp_to(count - first, 0, each)};
   }
 
-  // The first pass, by every block of the cluster. Only the leader may use the row afterwards.
-  __device__ __forceinline__ void scan(const Source& scores, const Filters& options,
-                                       bool with_masses) {
+  // The first pass, by every block of the cluster. Returns whether this block is in the crew,
+  // and so may use the row. `full_crew` asks for the whole cluster.
+  __device__ __forceinline__ bool scan(const Source& scores, const Filters& options,
+                                       bool with_masses, bool full_crew) {
     const bool shared = Cluster::size() > 1;
     if (shared) Cluster::announce();
     RowSmem& smem = row_smem();
+    const Slice own = slice(scores.length);
     if (thread_id() == 0) {
       source() = scores;
+      smem.crew_size = full_crew ? Cluster::size() : 1;
+      smem.share = full_crew ? own : Slice{0, kMaxGroups};
       smem.filters = options;
     }
     clear_bins();
-    const Slice own = slice(scores.length);
     const int saw_nan =
         __syncthreads_or(with_masses ? scan_slice<true>(scores, own, options.scale)
                                      : scan_slice<false>(scores, own, options.scale));
     if (shared) {
       Cluster::wait_for_peers();
-      RowSmem& leader = Cluster::in_block(smem, 0);
-      if (thread_id() == 0) leader.saw_nan[Cluster::rank()] = saw_nan;
+      if (thread_id() == 0) Cluster::in_block(smem, 0).saw_nan[Cluster::rank()] = saw_nan;
       const int at = own.first + 4 * thread_id();
-      if (Cluster::rank() > 0 && 4 * thread_id() < own.count) {
-        copy_four(leader.table.group_max + at, smem.table.group_max + at);
-        if (with_masses) copy_four(leader.table.group_mass + at, smem.table.group_mass + at);
+      const int crew = crew_size();
+#pragma unroll 1
+      for (int rank = 0; rank < crew && 4 * thread_id() < own.count; ++rank) {
+        if (rank == Cluster::rank()) continue;
+        RowSmem::Table& theirs = Cluster::in_block(smem.table, rank);
+        copy_four(theirs.group_max + at, smem.table.group_max + at);
+        if (with_masses) copy_four(theirs.group_mass + at, smem.table.group_mass + at);
       }
       Cluster::sync();
-      if (Cluster::rank() > 0) return;
+      if (Cluster::rank() >= crew) return false;
     } else if (thread_id() == 0) {
       smem.saw_nan[0] = saw_nan;
     }
     summarise(with_masses);
+    return true;
   }
 
+  static __device__ __forceinline__ void sync_crew() {
+    if (crew_size() > 1) return Cluster::sync();
+    __syncthreads();
+  }
+
+  // Gives publish(step, bits), which sets the team's entry of `table` in every block of the crew.
+  // The sweep that calls it needs sync_crew before and after.
+  static __device__ __forceinline__ auto publisher(void* table) {
+    static_assert(kMaxCluster <= kTeamLanes);
+    const int rank = thread_id() % kTeamLanes;
+    const bool stores = rank < crew_size();
+    const uint32_t address = ptx::address_in_block(table, stores ? rank : 0);
+    return [=](const Step& step, uint32_t bits) {
+      ptx::store_in_block_if(stores && step.live, address + 4 * step.group, bits);
+    };
+  }
+
+  // Only block 0 knows.
   __device__ bool saw_nan() const {
     bool any = false;
 #pragma unroll 1
@@ -170,12 +207,14 @@ class Row {
   __device__ __forceinline__ Mass keep_from(float floor) {
     const Weigher weigh = scale().relative_to(best_);
     float sum = 0;
-    sweep_chosen(choose_groups(floor), [&](const Step& step, const LaneScores& x) {
+    const int num_chosen = choose_groups(floor);
+    if (crew_size() > 1) sync_crew();
+    const auto publish = publisher(row_smem().table.group_mass);
+    sweep_chosen(num_chosen, [&](const Step& step, const LaneScores& x) {
       sum = add_weights(step.opens_group ? 0.0F : sum, x, floor, weigh);
-      const float total = lanes_sum<kTeamLanes>(sum);
-      if (step.writes()) row_smem().table.group_mass[step.group] = total;
+      publish(step, __float_as_uint(lanes_sum<kTeamLanes>(sum)));
     });
-    __syncthreads();
+    sync_crew();
     floor_ = floor;
     mass_ = mass_of_groups_from(floor);
     return mass_;
@@ -229,7 +268,7 @@ class Row {
 #pragma unroll
         for (const float score : maxima) tally(search, score);
         __syncthreads();
-        enough = narrow(search, static_cast<uint32_t>(k / 4 + 16));
+        enough = narrow(search, static_cast<uint32_t>(k / 4 + 16), 1);
       } while (!search.settled);
       if (enough) low = search.low;
     }
@@ -238,7 +277,7 @@ class Row {
 
   // Runs a search to its end, on the listed tokens as soon as those in range fit, and on the row
   // until then. If all of the first range fit the short list and `stop_if_short`, leaves the search
-  // as it is and returns their number; otherwise 0.
+  // as it is and returns their number; otherwise 0. That option needs a crew of one.
   template <class Sum>
   __device__ __forceinline__ int settle(Search<Sum>& search, bool stop_if_short = false) {
     int listed = kLongList + 1;
@@ -263,8 +302,8 @@ class Row {
           tally(search, row_smem().list.scores[i], weigh);
         }
       }
-      __syncthreads();
-      narrow(search, Sum{0});
+      sync_crew();
+      narrow(search, Sum{0}, crew_size());
     }
     return 0;
   }
@@ -281,18 +320,20 @@ class Row {
     return search.floor();
   }
 
-  // Lists, in order, the groups that reach `floor`. Returns their number.
+  // Lists, in order, the groups of this block's share that reach `floor`. Returns their number.
   __device__ __forceinline__ int choose_groups(float floor) {
     float maxima[kOwned];
     load_maxima(maxima);
-    uint32_t count = 0;
+    uint32_t marks = 0;
 #pragma unroll
-    for (const float score : maxima) count += score >= floor ? 1 : 0;
-    const Prefix<uint32_t> prefix = block_.scan(count);
+    for (int i = 0; i < kOwned; ++i) marks |= maxima[i] >= floor ? 1U << i : 0;
+    const Slice share = row_smem().share;
+    if (first_owned() < share.first || first_owned() >= share.first + share.count) marks = 0;
+    const Prefix<uint32_t> prefix = block_.scan<uint32_t>(__popc(marks));
     uint32_t place = prefix.before;
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) {
-      if (maxima[i] >= floor) row_smem().chosen[place++] = first_owned() + i;
+      if ((marks >> i & 1) != 0) row_smem().chosen[place++] = first_owned() + i;
     }
     __syncthreads();
     return static_cast<int>(prefix.total);
@@ -315,6 +356,7 @@ class Row {
 
  private:
   static __device__ const Scale& scale() { return row_smem().filters.scale; }
+  static __device__ int crew_size() { return row_smem().crew_size; }
   static __device__ int first_owned() { return thread_id() * kOwned; }
 
   static __device__ __forceinline__ void copy_four(float* to, const float* from) {
@@ -481,16 +523,30 @@ class Row {
 
   // Shrinks the search to the bin that holds the cut, and clears the histogram. It settles once
   // the whole bin overshoots by no more than `slack`. Returns false, and settles on the whole
-  // range, if that holds less than is wanted.
+  // range, if that holds less than is wanted. The histogram is the sum over `num_blocks` blocks.
   template <class Sum>
-  __device__ __forceinline__ bool narrow(Search<Sum>& search, Sum slack) {
-    const RowSmem::Histogram& bins = row_smem().bins;
-    const auto content = [&](int bin) -> Sum {
-      if constexpr (std::is_same_v<Sum, Mass>) return Mass{bins.high[bin]} << 32 | bins.low[bin];
-      return bins.low[bin];
+  __device__ __forceinline__ bool narrow(Search<Sum>& search, Sum slack, int num_blocks) {
+    Sum first = 0;
+    Sum second = 0;
+    const auto add = [&](const RowSmem::Histogram& bins) {
+      const uint2 low = reinterpret_cast<const uint2*>(bins.low)[thread_id()];
+      first += low.x;
+      second += low.y;
+      if constexpr (std::is_same_v<Sum, Mass>) {
+        const uint2 high = reinterpret_cast<const uint2*>(bins.high)[thread_id()];
+        first += Mass{high.x} << 32;
+        second += Mass{high.y} << 32;
+      }
     };
-    const Sum first = content(2 * thread_id());
-    const Sum second = content(2 * thread_id() + 1);
+    if (num_blocks == 1) {
+      add(row_smem().bins);
+    } else {
+      for (int rank = 0; rank < num_blocks; rank += 2) {
+        add(Cluster::in_block(row_smem().bins, rank));
+        add(Cluster::in_block(row_smem().bins, rank + 1));
+      }
+      Cluster::sync();
+    }
     clear_bins();
     const Prefix<Sum> prefix = block_.scan(first + second);
     if (prefix.total < search.wanted) {

@@ -47,7 +47,7 @@ __device__ __forceinline__ Token choose_token(Row<Scores<T>>& row, const Filters
   float floor = filters.scale.lowest();
   if (filters.top_k > 0) {
     Search<uint32_t> search = row.start_top_k(filters.top_k);
-    const int listed = row.settle(search, true);
+    const int listed = row.settle(search, !reads_much(filters));
     if (listed > 0) {
       return draw_from_short_list(row.block(), listed, filters, row.best(), whole, random(0).first);
     }
@@ -63,30 +63,29 @@ __global__ void __launch_bounds__(kThreads, 2)
   ptx::release_next_grid();
   const int index = Cluster::row();
   if (index >= live_rows(p.row_count, p.num_rows)) return;
-  const bool writes = thread_id() == 0 && Cluster::rank() == 0;
+  const auto writes = [] { return thread_id() == 0 && Cluster::rank() == 0; };
   const DistributionParams& input = p.distribution;
   const Philox random = p.random.at(index);
   const Filters options = input.filters(index);
-  const int64_t source = source_row(p, index, {p.faults, writes});
+  const int64_t source = source_row(p, index, {p.faults, writes()});
   if (source < 0) {
-    if (writes) write_no_sample(p, index);
+    if (writes()) write_no_sample(p, index);
     return;
   }
 
   const Scores<T> scores{input.scores.row<const T>(source), input.allowed.row<const uint8_t>(index),
                          input.vocabulary};
   Row<Scores<T>> row;
-  if (writes) row_smem().random = random;
-  row.scan(scores, options, needs_masses(p, options));
-  if (Cluster::rank() > 0) return;
+  if (thread_id() == 0) row_smem().random = random;
+  if (!row.scan(scores, options, needs_masses(p, options), reads_much(options))) return;
   const Filters& filters = row.filters();
   if (is_empty(filters, row.best())) {
-    if (writes) write_no_sample(p, index);
+    if (writes()) write_no_sample(p, index);
     return;
   }
-  if (writes) row_smem().whole = row.mass();
+  if (writes()) row_smem().whole = row.mass();
   const Token token = choose_token(row, filters, row.mass(), row_smem().random);
-  if (writes) write_sample(p, index, token, row, filters.scale, row_smem().whole);
+  if (writes()) write_sample(p, index, token, row, filters.scale, row_smem().whole);
 }
 
 }  // namespace

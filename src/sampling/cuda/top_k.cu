@@ -1,4 +1,4 @@
-// The k best of each row. The leader finds the cut as row.cuh describes, counts what each group has
+// The k best of each row. The crew finds the cut as row.cuh describes, counts what each group has
 // above and at the cut, and so knows the place of every result: they come out in order of position.
 // Positions wait in `indices` until a last pass sorts and translates them.
 #include "ptx/grid.cuh"
@@ -45,12 +45,14 @@ __device__ __forceinline__ void select(Row<Scores<T>>& row, const TopKParams& p,
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) counts[1][first_owned + i] = 0;
     num_chosen = row.choose_groups(cut);
+    row.sync_crew();
+    const auto publish = row.publisher(counts[1]);
     row.sweep_chosen(num_chosen, [&](const Step& step, const LaneScores& x) {
       running =
           (step.opens_group ? 0 : running) + lanes_sum<kTeamLanes>(count_of(classify(step, x)));
-      if (step.writes()) counts[1][step.group] = running;
+      publish(step, running);
     });
-    __syncthreads();
+    row.sync_crew();
     uint64_t own = 0;
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) own += widen(counts[1][first_owned + i]);
@@ -160,15 +162,15 @@ __global__ void __launch_bounds__(kThreads, 2) top_k_kernel(const __grid_constan
 
   if (p.k < window.length) {
     Row<Scores<T>> row;
-    row.scan({p.scores.row<const T>(index) + window.start, nullptr, window.length}, {}, false);
-    if (Cluster::rank() > 0) return;
+    const Scores<T> scores{p.scores.row<const T>(index) + window.start, nullptr, window.length};
+    if (!row.scan(scores, {}, false, reads_much({.top_k = p.k}))) return;
     select(row, p, index);
-  } else {
-    if (Cluster::rank() > 0) return;
+    row.sync_crew();
+  } else if (Cluster::rank() == 0) {
     for (int i = thread_id(); i < window.length; i += kThreads) p.indices.set(index, i, i);
+    __syncthreads();
   }
-  __syncthreads();
-  finish<T>(p, index, saved_window);
+  if (Cluster::rank() == 0) finish<T>(p, index, saved_window);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Residual<T> scores{target_row<T>(p, request, accepted),
                              rejected ? draft_row<T>(p, request, accepted) : nullptr, p.vocabulary};
     Row<Residual<T>> row;
-    row.scan(scores, plain, true);
+    row.scan(scores, plain, true, false);
     if (leads) token = draw_last_token(row, random);
     if (!rejected) break;
     if (leads && thread_id() < Cluster::size()) {
