@@ -16,16 +16,16 @@ static_assert(kMaxGroupTokens < kTied);
 template <class T>
 __device__ __forceinline__ void select(Row<Scores<T>>& row, const TopKParams& p, int index) {
   constexpr int kPackSize = Packs<T>::kSize;
-  const int length = row.source().length;
   float cut = row.top_k_floor(p.k);
   // Bit i is set if a lane's score i is above the cut, and bit 16 + i if it is tied.
   const auto classify = [&](const Step& step, const LaneScores& x) {
+    const int remaining = row.source().length - step.token;
     uint32_t marks = 0;
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const float score = fmaxf(x[i], -kInfinity);
       if (score > cut) marks |= kAbove << i;
-      if (score == cut && Packs<T>::offset(i) < length - step.token) marks |= kTied << i;
+      if (score == cut && Packs<T>::offset(i) < remaining) marks |= kTied << i;
     }
     return marks;
   };
