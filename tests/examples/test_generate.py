@@ -108,3 +108,16 @@ def test_the_schedule_keeps_to_the_budget_and_puts_decodes_first():
 
     requests = [request(50, 10), request(9, 8), request(5, 4, done=True), request(3, 0)]
     assert example.schedule(requests, 8) == [[10, 11, 12, 13], [8], [], [0, 1, 2]]
+
+
+def test_sampling_options_reach_the_draw(tmp_path):
+    sizes = dict(vocab_size=512, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=1)).save_pretrained(tmp_path)
+    model = Llama(str(tmp_path), CPU, torch.float32)
+
+    def ranks_drawn(**options):
+        (reply,), (logits,) = serve(model, [[1]], max_new_tokens=60, **options)
+        return set((logits > logits[range(60), reply][:, None]).sum(1).tolist())
+
+    assert ranks_drawn() == ranks_drawn(temperature=1.0, top_p=1e-6) == {0}
+    assert ranks_drawn(temperature=1.0, top_k=3) == {0, 1, 2}
