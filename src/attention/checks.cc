@@ -243,9 +243,11 @@ RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geome
     }
     check_table_rows(check, page_table, needs.num_requests);
     const int last = page_table.rank - 1;
-    params.page_table = {page_table.data, page_table.shape[last], page_table.strides[last],
-                         page_table.dtype == DType::kInt64, true};
-    params.table_row_stride = last == 1 ? page_table.strides[0] : 0;
+    const int id_bytes = element_bytes(page_table.dtype);
+    params.page_table = {page_table.data, page_table.shape[last],
+                         page_table.dtype == DType::kInt64};
+    params.page_id_step = page_table.strides[last] * id_bytes;
+    params.table_row_step = last == 1 ? page_table.strides[0] * id_bytes : 0;
     params.table_rows = last == 1 ? page_table.shape[0] : limits::kMaxRequests;
     params.by_page_size = Divisor(spec.page_size);
   }

@@ -33,11 +33,15 @@ struct PlanParams {
   bool causal;
 };
 
+#ifndef X_COST
+#define X_COST 8
+#endif
 namespace planning {
 
 // Decode costs count tiles of kDecodeKeys.
-inline constexpr int kSegmentCost = 4;   // Loading queries and writing the output.
+inline constexpr int kSegmentCost = X_COST;  // A part-empty last step, the queries and the output.
 inline constexpr int kShortestPart = 8;  // A shorter first or last part does not repay its merge.
+inline constexpr int kLongestUnsplit = 12;
 inline constexpr int kShortestRun = 4;
 
 // Prefill costs count keys. A key costs a worker about the same time in either kernel.
@@ -112,6 +116,7 @@ class DecodeLine {
  public:
   struct Unit {
     int64_t start;
+    int64_t cost;
     int first_team;
     int last_team;
   };
@@ -136,14 +141,18 @@ class DecodeLine {
     const int64_t before = pending_[k].key;
     const int64_t cost = (k + 1 < num_requests_ ? pending_[k + 1].key : request_costs_) - before;
     const int64_t start = before * units_per_request_ + (index - k * units_per_request_) * cost;
-    const int64_t margin = may_split_ ? min_of<int64_t>(kShortestPart, cost / 2) : cost / 2;
-    const int first = team_at(start + margin);
-    return {start, first, cost - 2 * margin > 1 ? team_at(start + cost - margin) : first};
+    if (!may_split_ || cost - kSegmentCost <= kLongestUnsplit) {
+      const int team = team_at(start + cost / 2);
+      return {start, cost, team, team};
+    }
+    static_assert(2 * kShortestPart <= kLongestUnsplit + kSegmentCost);
+    return {start, cost, team_at(start + kShortestPart), team_at(start + cost - kShortestPart)};
   }
 
   // The key at which `team` takes over from the one before it.
   OCTAVO_HD int first_key(const Unit& unit, int team) const {
-    return static_cast<int>(team * run_ - unit.start - kSegmentCost) * kDecodeKeys;
+    const int64_t tiles = unit.cost - kSegmentCost;
+    return static_cast<int>(quotient((team * run_ - unit.start) * tiles, unit.cost)) * kDecodeKeys;
   }
 
  private:

@@ -5,7 +5,6 @@
 
 #include "attention/work.h"
 #include "core/fault.h"
-#include "core/index_view.h"
 #include "core/kv_view.h"
 
 namespace octavo::attention {
@@ -28,8 +27,14 @@ struct RunParams {
   Rows out;
   Rows lse;  // data is null when it is not wanted.
   KvView kv;
-  IndexView page_table;      // One row of it.
-  int64_t table_row_stride;  // 0 for a CSR table.
+  // One row of the page table.
+  struct {
+    const void* data;
+    int64_t size;
+    bool wide;  // int64
+  } page_table;
+  int64_t page_id_step;    // In bytes.
+  int64_t table_row_step;  // In bytes; 0 for a CSR table.
   int64_t table_rows;
   Divisor by_page_size;
   Divisor by_pack;
@@ -66,18 +71,10 @@ struct RunParams {
                          (request_index < table_rows ? page_table.size : 0) - 1);
   }
 
-  // The unchecked id of a request's page, for kernels that load it ahead of its use.
-  OCTAVO_HD int64_t raw_page_id(int kv_begin, int request_index, int page) const {
-    return page_table.at_offset(table_offset(kv_begin, request_index, page));
-  }
-  // The same as one word, or two with the low one first.
-  OCTAVO_HD const int32_t* page_id_words(const Request& request, int request_index,
-                                         int page) const {
-    return static_cast<const int32_t*>(page_table.data) +
-           table_offset(request.kv_begin, request_index, page) * (page_table.wide ? 2 : 1);
-  }
-  OCTAVO_HD int64_t table_offset(int kv_begin, int request_index, int page) const {
-    return request_index * table_row_stride + (int64_t{kv_begin} + page) * page_table.stride;
+  // Where a request's page ids start. They lie `page_id_step` bytes apart.
+  OCTAVO_HD const char* first_page_id(const Request& request, int request_index) const {
+    return static_cast<const char*>(page_table.data) + request_index * table_row_step +
+           request.kv_begin * page_id_step;
   }
 
   // Reports a fault for an id outside the pool. Such a page must not be read.
@@ -93,7 +90,9 @@ struct RunParams {
   OCTAVO_HD Place place_of(const Request& request, int request_index, int key) const {
     if (!is_paged()) return {0, int64_t{request.kv_begin} + key};
     const int page = by_page_size.divide(key);
-    const int64_t id = raw_page_id(request.kv_begin, request_index, page);
+    const char* entry = first_page_id(request, request_index) + page * page_id_step;
+    const int64_t id = page_table.wide ? *reinterpret_cast<const int64_t*>(entry)
+                                       : *reinterpret_cast<const int32_t*>(entry);
     return {page_exists(id, request_index) ? id : -1, key - page * geometry.page_size};
   }
 

@@ -38,6 +38,16 @@ class Barrier {
         : "memory");
   }
 
+  // The same for a long wait, which would otherwise take issue slots and power from busy warps.
+  __device__ void sleep_until(uint32_t parity) {
+    asm volatile(
+        "{\n.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
+        "@!done bra again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
  private:
   uint64_t state_;
 };

@@ -10,6 +10,15 @@
 
 namespace octavo::ptx {
 
+// True in one lane of a converged warp. Under it, the compiler issues a copy straight from uniform
+// registers instead of looping over the lanes.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -23,19 +32,24 @@ __device__ __forceinline__ void load_tile(uint32_t to, const CUtensorMap& map, B
       : "memory");
 }
 
-// Copies `valid` rows from `offset` bytes past the base of a gpu::make_row_map, and fills the rest
-// of the box with zeros without reading it. `row_stride` and `box_rows` are the map's.
+// The last three coordinates of a box of a gpu::make_row_map.
+struct RowBox {
+  int row;
+  int low;
+  int high;
+};
+
+// The box that copies `valid` rows from `offset` bytes past the map's base, and fills its other
+// rows with zeros without reading them. `box_rows` and `row_stride` are the map's.
 //
-// The box starts `valid` rows before the end of the row axis, so the other rows lie outside the
-// map. The two outer axes are the base-2^30 digits of an offset in units of 16 bytes, which undoes
-// that shift and, since addresses wrap at 2^64, may be negative.
-__device__ __forceinline__ void load_rows(uint32_t to, const CUtensorMap& map, Barrier& landed,
-                                          int channel, int64_t offset, int valid, int box_rows,
-                                          int64_t row_stride, uint64_t policy) {
+// It starts `valid` rows before the end of the row axis, so the other rows lie outside the map. The
+// two outer axes are the base-2^30 digits of an offset in units of 16 bytes, which undoes that
+// shift and, since addresses wrap at 2^64, may be negative.
+__device__ __forceinline__ RowBox row_box(int64_t offset, int valid, int box_rows,
+                                          int64_t row_stride) {
   const uint64_t units =
       valid == 0 ? 0 : static_cast<uint64_t>(offset - (box_rows - valid) * row_stride) >> 4;
-  load_tile(to, map, landed, channel, box_rows - valid, static_cast<int>(units & 0x3FFFFFFF),
-            static_cast<int>(units >> 30), policy);
+  return {box_rows - valid, static_cast<int>(units & 0x3FFFFFFF), static_cast<int>(units >> 30)};
 }
 
 }  // namespace octavo::ptx

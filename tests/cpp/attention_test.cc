@@ -88,7 +88,9 @@ TEST_F(OneDecode, ABadPageIdIsNamedAndTheNextCallWorks) {
     FAIL() << "no error";
   } catch (const Error& error) {
     const std::string text = error.what();
-    EXPECT_TRUE(text.starts_with("Attention.run: request 0: each page id must be from 0 to 2, got 3")) << text;
+    EXPECT_TRUE(
+        text.starts_with("Attention.run: request 0: each page id must be from 0 to 2, got 3"))
+        << text;
   }
   pages_[1] = 0;
   plan_and_run();

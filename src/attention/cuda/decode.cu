@@ -10,8 +10,8 @@
 // Invariant: keys past a segment's end are never read. Their rows are zero and their scores masked.
 #include "attention/cuda/fragments.cuh"
 #include "attention/cuda/kernels.h"
+#include "attention/cuda/key_finder.cuh"
 #include "attention/cuda/padding.cuh"
-#include "attention/cuda/page_id.cuh"
 #include "core/cuda/launch.cuh"
 #include "octavo/limits.h"
 #include "ptx/cp_async.cuh"
@@ -19,10 +19,6 @@
 #include "ptx/grid.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
-
-#ifndef X_WARM
-#define X_WARM 192
-#endif
 
 namespace octavo::attention::cuda {
 namespace {
@@ -77,20 +73,19 @@ class Loader {
   __device__ Loader(const RunParams& p, Smem<Cfg>& smem, const Segment& first)
       : p_(p), smem_(smem), segment_(first) {
     enter_segment();
-    fetch_page_id();
+    finder_.fetch(p_, lane_key(), page_id_);
   }
 
   // Starts the copies of the next step, as one group.
   __device__ void load_step(int stage) {
     if (!finished_) {
       if (key_ == segment_.key_begin) load_queries();
-      const auto [page, token] = page_id_.place(p_, segment_.request, segment_.request_index,
-                                                lane_key(), segment_.key_end);
-      const char* k = p_.kv.k.row(page, token, kv_head_);
-      const char* v = p_.kv.v.row(page, token, kv_head_);
+      const KeyPlace place = finder_.place(p_, lane_key(), page_id_);
+      const char* k = place.row(p_.kv.k, k_head_);
+      const char* v = place.row(p_.kv.v, v_head_);
       const bool has_keys = warp_key() < segment_.key_end;
       advance();
-      if (has_keys) copy_rows(stage, k, v, __ballot_sync(~0U, page >= 0));
+      if (has_keys) copy_rows(stage, k, v, __ballot_sync(~0U, place.exists));
     }
     ptx::commit_copies();
   }
@@ -110,16 +105,16 @@ class Loader {
       segment_.key_end = segment_.key_begin;
     }
     key_ = segment_.key_begin;
-    kv_head_ = p_.geometry.pack_at(segment_.first_pack + member()).kv_head;
-  }
-
-  __device__ void fetch_page_id() {
-    page_id_.fetch(p_, segment_.request, segment_.request_index, lane_key(), segment_.key_end);
+    finder_ = {p_, segment_.request, segment_.request_index, segment_.key_end};
+    const int kv_head = p_.geometry.pack_at(segment_.first_pack + member()).kv_head;
+    k_head_ = p_.kv.k.row(0, 0, kv_head);
+    v_head_ = p_.kv.v.row(0, 0, kv_head);
   }
 
   __device__ void advance() {
     key_ += Cfg::kStepKeys;
     if (key_ >= segment_.key_end) {
+      finder_.report_bad_page(p_, segment_.request, segment_.request_index);
       finished_ = segment_.next < 0;
       if (finished_) return;
       int words[kSegmentWords];
@@ -128,7 +123,7 @@ class Loader {
       memcpy(&segment_, words, sizeof(Segment));
       enter_segment();
     }
-    fetch_page_id();
+    finder_.fetch(p_, lane_key(), page_id_);
   }
 
   // Hands the segment and its queries to the main loop.
@@ -170,7 +165,9 @@ class Loader {
   int upcoming_word_ = 0;  // Lane i fetches word i of the next segment.
   PageId page_id_;
   int key_ = 0;  // The first of the step.
-  int kv_head_ = 0;
+  KeyFinder finder_;
+  const char* k_head_;
+  const char* v_head_;
   int q_stage_ = 0;
   bool finished_ = false;
 };
@@ -429,7 +426,7 @@ __device__ void run_segments(const RunParams& p, Smem<Cfg>& smem, const Segment&
 // be rewriting the plan or the table, so nothing read here is trusted, reported or left in L1. In
 // the one-call form it is the planner, and the plan found here is the previous layer's or garbage.
 __device__ void warm_cache(const RunParams& p, const Segment* first_segment) {
-  constexpr int kWarmKeys = X_WARM;
+  constexpr int kWarmKeys = 192;
   int4 words[sizeof(Segment) / 16];
   for (int i = 0; i < sizeof(Segment) / 16; ++i)
     words[i] = __ldcg(reinterpret_cast<const int4*>(first_segment) + i);
@@ -447,7 +444,8 @@ __device__ void warm_cache(const RunParams& p, const Segment* first_segment) {
   for (int key = segment.key_begin + threadIdx.x; key < end; key += blockDim.x) {
     const int page = p.by_page_size.divide(key);
     if (int64_t{segment.request.kv_begin} + page >= p.page_table.size) return;
-    const int32_t id = __ldcg(p.page_id_words(segment.request, segment.request_index, page));
+    const int32_t id = __ldcg(reinterpret_cast<const int32_t*>(
+        p.first_page_id(segment.request, segment.request_index) + page * p.page_id_step));
     if (id < 0 || id >= p.kv.num_pages) return;
     for (const KvPlane* plane : {&p.kv.k, &p.kv.v}) {
       const char* row = plane->row(id, key - page * p.geometry.page_size, kv_head);

@@ -89,8 +89,10 @@ struct StageArgs {
   int32_t values[kValues];
 };
 
-__device__ void plan_with(const PlanParams& given, Starts starts, const int32_t* values) {
-  PlanParams params = given;
+// The parameters as the device sees them. `pending` spares a small batch its trips to global
+// memory.
+__device__ PlanParams resolve(PlanParams params, Starts starts, const int32_t* values,
+                              Pending (&pending)[2][kThreads]) {
   const auto redirect = [&](IndexView& view, int start) {
     if (start >= 0) view = {values + start, view.size, 1, false, view.present};
   };
@@ -98,21 +100,27 @@ __device__ void plan_with(const PlanParams& given, Starts starts, const int32_t*
   redirect(params.lengths.kv_indptr, starts.kv_indptr);
   redirect(params.lengths.kv_lens, starts.counts);
   redirect(params.lengths.last_page_lens, starts.counts);
-  // Each trip through global memory costs a small batch a good part of a microsecond.
-  __shared__ Pending pending[2][kThreads];
   if (params.lengths.num_requests <= kThreads) {
     params.plan.pending_decodes = pending[0];
     params.plan.pending_prefills = pending[1];
   }
-  make_plan(BlockCrew{}, params);
+  return params;
 }
 
 template <int kValues>
 __global__ void __launch_bounds__(kThreads, 1)
     plan_kernel(const __grid_constant__ PlanArgs<kValues> args) {
+  __shared__ Pending pending[2][kThreads];
+  __shared__ alignas(PlanParams) unsigned char storage[sizeof(PlanParams)];
+  auto& params = *reinterpret_cast<PlanParams*>(storage);
   ptx::release_next_grid();
+  if (threadIdx.x == 0) {
+    params = resolve(args.params, args.starts, args.staged ? args.params.plan.staging : args.values,
+                     pending);
+  }
+  __syncthreads();
   ptx::wait_for_prior_grid();
-  plan_with(args.params, args.starts, args.staged ? args.params.plan.staging : args.values);
+  make_plan(BlockCrew{}, params);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

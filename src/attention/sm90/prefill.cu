@@ -102,8 +102,9 @@ bool can_prefill(const RunParams& p) {
 }
 
 void launch_prefill(const RunParams& params, cuda::Turn turn) {
-  PrefillArgs args{query_map(params), {}, params, box_keys_of(params), turn.first};
+  PrefillArgs args{query_map(params), {}, params, box_keys_of(params), 0, turn.first};
   if (args.box_keys != 0) {
+    args.num_boxes = kPrefillKeys / args.box_keys;
     for (const int side : {kKeys, kValues}) {
       const KvPlane& plane = plane_of(params, side);
       args.kv_maps[side] = gpu::make_row_map(plane.data, params.geometry.head_dim, args.box_keys,

@@ -1,7 +1,7 @@
 // The loading warps of the Hopper prefill kernel.
 #pragma once
 
-#include "attention/cuda/page_id.cuh"
+#include "attention/cuda/key_finder.cuh"
 #include "attention/sm90/prefill_shared.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
@@ -69,7 +69,7 @@ __device__ void schedule(const PrefillArgs& args, Smem<Cfg>& smem) {
                      work.rows.first_row, ptx::evict_first_policy());
     }
     // Drawing late keeps the last items for the blocks that are free first.
-    smem.work_wanted.wait(count++ % 2);
+    smem.work_wanted.sleep_until(count++ % 2);
   }
 }
 
@@ -78,7 +78,12 @@ template <class Cfg>
 class TileLoader {
  public:
   __device__ TileLoader(const PrefillArgs& args, Smem<Cfg>& smem, const Work& work, int side)
-      : args_(args), smem_(smem), work_(work), side_(side), tile_key_(work.last_tile_key) {
+      : args_(args),
+        smem_(smem),
+        side_(side),
+        tile_key_(work.last_tile_key),
+        finder_(args.run, work.request, work.request_index, work.key_end),
+        head_(plane().row(0, 0, work.rows.pack.kv_head)) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) fetch(round, tile_key_);
   }
@@ -90,9 +95,8 @@ class TileLoader {
     ptx::Barrier& filled = ring.filled[ring.stage(count)];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const auto [page, token] = ids_[round].place(args_.run, work_.request, work_.request_index,
-                                                   tile_key_ + row_of(round), work_.key_end);
-      const char* row = page < 0 ? nullptr : plane().row(page, token, work_.rows.pack.kv_head);
+      const cuda::KeyPlace place = finder_.place(args_.run, tile_key_ + row_of(round), ids_[round]);
+      const char* row = place.exists ? place.row(plane(), head_) : nullptr;
       if (more) fetch(round, tile_key_ - kPrefillKeys);
       if (round == 0) ring.wait_freed(count);
       if constexpr (kUsesTma) {
@@ -105,6 +109,10 @@ class TileLoader {
     tile_key_ -= kPrefillKeys;
   }
 
+  __device__ void finish(const Work& work) const {
+    finder_.report_bad_page(args_.run, work.request, work.request_index);
+  }
+
  private:
   static constexpr bool kUsesTma = Cfg::kLoader == KvLoader::kTma;
   static constexpr int kRounds = kUsesTma ? 1 : kPrefillKeys / 32;
@@ -115,50 +123,65 @@ class TileLoader {
   // The row of a tile that this lane looks up. With TMA, lanes without a box repeat the last one.
   __device__ int row_of(int round) const {
     if constexpr (!kUsesTma) return 32 * round + lane();
-    return min(lane() / Cfg::kPanels * args_.box_keys, kPrefillKeys - args_.box_keys);
+    return min(lane() * args_.box_keys, kPrefillKeys - args_.box_keys);
   }
 
   __device__ void fetch(int round, int tile_key) {
-    ids_[round].fetch(args_.run, work_.request, work_.request_index, tile_key + row_of(round),
-                      work_.key_end);
+    finder_.fetch(args_.run, tile_key + row_of(round), ids_[round]);
   }
 
-  // Each lane copies one box of one panel.
+  // Lane i holds the address of box i. A loader is one warp, so its instructions count: they come
+  // about five clocks apart, and a tile lasts some two thousand.
   __device__ void copy_boxes(uint32_t tile, ptx::Barrier& filled, const char* row) const {
-    if (lane() == 0) filled.arrive_expecting(Cfg::kTileBytes);
-    __syncwarp();
-    if (lane() / Cfg::kPanels * args_.box_keys >= kPrefillKeys) return;
-    const int panel = lane() % Cfg::kPanels;
     const int valid =
-        row == nullptr ? 0 : min(work_.key_end - tile_key_ - row_of(0), args_.box_keys);
-    ptx::load_rows(tile + panel * kPanelBytes + 128 * row_of(0), args_.kv_maps[side_], filled,
-                   64 * panel, row - plane().data, valid, args_.box_keys, plane().token_stride,
-                   ptx::evict_normal_policy());
+        row == nullptr ? 0 : min(finder_.key_end() - tile_key_ - row_of(0), args_.box_keys);
+    const ptx::RowBox own =
+        ptx::row_box(row - plane().data, valid, args_.box_keys, plane().token_stride);
+    if (ptx::elect_one()) filled.arrive_expecting(Cfg::kTileBytes);
+    const auto copy = [&](int i) {
+      const ptx::RowBox box{__shfl_sync(~0U, own.row, i), __shfl_sync(~0U, own.low, i),
+                            __shfl_sync(~0U, own.high, i)};
+      if (!ptx::elect_one()) return;
+#pragma unroll
+      for (int panel = 0; panel < Cfg::kPanels; ++panel) {
+        ptx::load_tile(tile + panel * kPanelBytes + 128 * i * args_.box_keys, args_.kv_maps[side_],
+                       filled, 64 * panel, box.row, box.low, box.high, ptx::evict_normal_policy());
+      }
+    };
+#pragma unroll 4
+    for (int i = 0; i < args_.num_boxes; ++i) copy(i);
   }
 
   // Lane i holds the address of row i of 32. Eight lanes copy a row of a panel.
   __device__ void copy_rows(uint32_t rows, const char* own) const {
     const int chunk = lane() % 8;
-    const uint32_t present = __ballot_sync(~0U, own != nullptr) >> lane() / 8;
+    const auto copy = [&](auto is_valid) {
 #pragma unroll
-    for (int i = 0; i < 32; i += 4) {
-      const int row = i + lane() / 8;
-      const char* from = cuda::shuffle_pointer(own, row) + 16 * chunk;
+      for (int i = 0; i < 32; i += 4) {
+        const char* row = cuda::shuffle_pointer(own, i + lane() / 8);
+        const uint32_t to = rows + ptx::swizzled<128>(i % 8 + lane() / 8, chunk) + i / 8 * 1024;
 #pragma unroll
-      for (int panel = 0; panel < Cfg::kPanels; ++panel) {
-        const bool valid =
-            (present >> i & 1) != 0 && 64 * panel + 8 * chunk < args_.run.geometry.head_dim;
-        ptx::copy_async(rows + panel * kPanelBytes + ptx::swizzled<128>(row, chunk),
-                        from + 128 * panel, valid);
+        for (int panel = 0; panel < Cfg::kPanels; ++panel) {
+          ptx::copy_async(to + panel * kPanelBytes, row + 16 * chunk + 128 * panel,
+                          is_valid(row, 64 * panel + 8 * chunk));
+        }
       }
+    };
+    const int head_dim = args_.run.geometry.head_dim;
+    if (__all_sync(~0U, own != nullptr && head_dim == Cfg::kDim)) {
+      copy([](const char*, int) { return true; });
+    } else {
+      copy([&](const char* row, int channel) { return row != nullptr && channel < head_dim; });
     }
   }
 
   const PrefillArgs& args_;
   Smem<Cfg>& smem_;
-  const Work& work_;
+
   const int side_;
   int tile_key_;
+  cuda::KeyFinder finder_;
+  const char* head_;
   cuda::PageId ids_[kRounds];
 };
 
@@ -178,6 +201,7 @@ __device__ void load_side(const PrefillArgs& args, Smem<Cfg>& smem, int side) {
       loader.load(count++, left > 1);
       __syncwarp();
     }
+    loader.finish(work);
   }
   if constexpr (Cfg::kLoader == KvLoader::kGather) {
     ptx::commit_copies();

@@ -10,20 +10,13 @@
 #include "attention/sm90/prefill_store.cuh"
 #include "ptx/wgmma.cuh"
 
-#ifndef X_LAZY
-#define X_LAZY 1
-#endif
-#ifndef X_TURN
-#define X_TURN 0
-#endif
-
 namespace octavo::attention::sm90 {
 
 // The running softmax of a lane's two rows.
 struct Softmax {
   // A row keeps its reference until a score exceeds it by this much in the exponent, so most steps
   // need no rescaling. Weights then reach 256, which both 16-bit types hold.
-  static constexpr float kSlack = X_LAZY ? 8 : 0;
+  static constexpr float kSlack = 8;
   // Beyond this, the rounding of reference * scale would show in the weights.
   static constexpr float kLargeOffset = 256;
 
@@ -45,7 +38,7 @@ struct Softmax {
     const auto exceeds = [&](float top, int half) {
       return (top - reference[half]) * scale_log2 > kSlack;
     };
-    const bool moves = !X_LAZY || __any_sync(~0U, exceeds(tops[0], 0) || exceeds(tops[1], 1));
+    const bool moves = __any_sync(~0U, exceeds(tops[0], 0) || exceeds(tops[1], 1));
     if (moves) {
       // Each row decides for itself: its bits must not depend on the rows beside it.
 #pragma unroll
@@ -89,12 +82,11 @@ struct Softmax {
 template <class Cfg>
 class MathWarp {
  public:
-  __device__ MathWarp(const RunParams& p, Smem<Cfg>& smem)
-      : p_(p), smem_(smem), group_(warp() / 4) {}
+  __device__ MathWarp(const RunParams& p, Smem<Cfg>& smem) : p_(p), smem_(smem) {}
 
   __device__ __forceinline__ void run() {
     if (!begin_item()) return;
-    if (group_ == 1) pass_turn();
+    if (group() == 1) pass_turn();
     wait_for_keys();
     take_turn();
     issue_scores();
@@ -123,7 +115,7 @@ class MathWarp {
         receive_output();
         store(finished_work, finished);
         // Leaves no arrival behind on the barrier.
-        if (group_ == 0) take_turn();
+        if (group() == 0) take_turn();
         return;
       }
       issue_step(has_output);
@@ -142,11 +134,13 @@ class MathWarp {
   // Among the math warps.
   static __device__ __forceinline__ int warp() { return threadIdx.x / 32 - 4; }
 
+  static __device__ __forceinline__ int group() { return warp() / 4; }
+
   __device__ __forceinline__ void take_turn() const {
-    if (X_TURN) ptx::named_sync(kTurnBarrier + group_, kMathThreads);
+    ptx::named_sync(kTurnBarrier + group(), kMathThreads);
   }
   __device__ __forceinline__ void pass_turn() const {
-    if (X_TURN) ptx::named_arrive(kTurnBarrier + (group_ ^ 1), kMathThreads);
+    ptx::named_arrive(kTurnBarrier + (group() ^ 1), kMathThreads);
   }
 
   __device__ __forceinline__ bool begin_item() {
@@ -163,7 +157,7 @@ class MathWarp {
           min(work.key_end, work.request.visible_keys(work.first_token + token, work.causal != 0));
     }
     const uint32_t q = ptx::smem_address(smem_.q[smem_.q_ring.stage(item_)]);
-    q_ = ptx::Descriptor::at(__shfl_sync(~0U, q + group_ * (kPanelBytes / 2), 0));
+    q_ = ptx::Descriptor::at(__shfl_sync(~0U, q + group() * (kPanelBytes / 2), 0));
     smem_.q_ring.wait_filled(item_);
     return true;
   }
@@ -242,7 +236,6 @@ class MathWarp {
   const RunParams& p_;
   Smem<Cfg>& smem_;
 
-  const int group_;
   float scores_[kPrefillKeys / 2];
   uint32_t weights_[kPrefillKeys / 4];
   float out_[Cfg::kDim / 2];

@@ -33,8 +33,9 @@ struct PrefillArgs {
   CUtensorMap q_map;
   CUtensorMap kv_maps[2];
   RunParams run;
-  int box_keys;  // Keys in one TMA box.
-  bool first;    // See Turn.
+  int box_keys;   // Keys in one TMA box.
+  int num_boxes;  // In a tile.
+  bool first;     // See Turn.
 };
 
 // An item, worked out once by the scheduler for the other warps.

@@ -26,8 +26,13 @@ struct Launch {
   int cluster = 1;  // Blocks along x; above 1 needs sm_90.
 };
 
-void launch_kernel(const void* kernel, const Launch& shape, const void* params,
-                   std::atomic<uint64_t>& prepared_devices);
+// What earlier launches of a kernel have settled.
+struct KernelCache {
+  std::atomic<cudaKernel_t> handle{nullptr};
+  std::atomic<uint64_t> prepared_devices{0};
+};
+
+void launch_kernel(const void* kernel, const Launch& shape, const void* params, KernelCache& cache);
 
 // Launches a kernel of one parameter. From sm_90 it may start while the kernel before it still runs
 // (programmatic dependent launch), so it must call ptx::wait_for_prior_grid() before it touches
@@ -35,8 +40,8 @@ void launch_kernel(const void* kernel, const Launch& shape, const void* params,
 template <auto Kernel, class Params>
 void launch(const Launch& shape, const Params& params) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Params)>);
-  static std::atomic<uint64_t> prepared_devices{0};
-  launch_kernel(reinterpret_cast<const void*>(Kernel), shape, &params, prepared_devices);
+  static KernelCache cache;
+  launch_kernel(reinterpret_cast<const void*>(Kernel), shape, &params, cache);
 }
 
 // Calls body(T{}) with the CUDA type of float16 or bfloat16.

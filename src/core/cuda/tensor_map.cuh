@@ -22,7 +22,7 @@ inline bool is_map_stride(int64_t bytes) {
 // innermost, and none is empty.
 CUtensorMap make_tensor_map(const void* base, std::initializer_list<MapAxis> axes);
 
-// A map for ptx::load_rows: boxes of 64 channels by `box_rows` rows, anywhere at all. `base` must
+// A map for ptx::row_box: boxes of 64 channels by `box_rows` rows, anywhere at all. `base` must
 // be mapped memory, because TMA may touch it even for a box that reads nothing.
 inline CUtensorMap make_row_map(const void* base, int channels, int box_rows, int64_t row_stride) {
   constexpr int64_t kDigit = int64_t{1} << 30;

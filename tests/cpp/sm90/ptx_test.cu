@@ -42,7 +42,7 @@ __global__ void barrier_kernel(const uint4* in, uint4* out, int rounds) {
   const int lane = threadIdx.x % 32;
   for (int round = 0; round < rounds; ++round) {
     if (threadIdx.x < 32) {
-      freed.wait(round % 2 ^ 1);
+      freed.sleep_until(round % 2 ^ 1);
       ptx::copy_async(ptx::smem_address(buffer + lane), in + 32 * round + lane, true);
       ptx::arrive_after_copies(filled.address());
     } else {
@@ -98,14 +98,15 @@ __global__ void box_kernel(const __grid_constant__ BoxArgs args) {
   ptx::fence_async_proxy();
   __syncthreads();
   const uint32_t to = ptx::smem_address(smem);
-  if (threadIdx.x == 0) {
+  if (threadIdx.x < 32 && ptx::elect_one()) {
     ptx::prefetch_map(args.map);
     landed.arrive_expecting(sizeof(smem));
     if (args.valid < 0) {
       ptx::load_tile(to, args.map, landed, args.channel, args.row, 0, 0, ptx::evict_first_policy());
     } else {
-      ptx::load_rows(to, args.map, landed, args.channel, 2 * kWidth * args.row, args.valid,
-                     kBoxRows, 2 * kWidth, ptx::evict_normal_policy());
+      const ptx::RowBox box = ptx::row_box(2 * kWidth * args.row, args.valid, kBoxRows, 2 * kWidth);
+      ptx::load_tile(to, args.map, landed, args.channel, box.row, box.low, box.high,
+                     ptx::evict_normal_policy());
     }
   }
   landed.wait(0);
@@ -139,7 +140,7 @@ TEST_F(HopperPtx, LoadTileSwizzlesAndZeroesWhatIsOutside) {
   }
 }
 
-TEST_F(HopperPtx, LoadRowsZeroesTheRestOfTheBox) {
+TEST_F(HopperPtx, RowBoxZeroesTheRestOfTheBox) {
   for (const int channel : {0, 64}) {
     for (const int row : {0, 5, 24}) {
       for (const int valid : {0, 1, 9, kBoxRows}) check_box(channel, row, valid);
