@@ -56,6 +56,7 @@ class Attention:
         if scratch is None:
             scratch = _bytes(lib.attention_scratch_bytes(*spec), self._device)
         self._scratch = scratch
+        self._native_run = lib.attention_run
         self._on_fault = on_fault
         self._on_gpu = gpu >= 0
         self._page_table: Tensor | None = None
@@ -201,12 +202,16 @@ class Attention:
             if self._table_is_copy:
                 # The next plan frees the copy, which a graph would go on reading.
                 _refuse_capture("Attention.run")
-        k, v = split_cache("Attention.run", kv_cache)
+        v: Tensor | None
+        if type(kv_cache) is tuple and len(kv_cache) == 2:
+            k, v = kv_cache  # Spares the usual case a call.
+        else:
+            k, v = split_cache("Attention.run", kv_cache)
         if out is None:
             out = _new_out("Attention.run", q)
         if return_lse and lse is None:
             lse = _new_lse("Attention.run", q)
-        lib.attention_run(
+        self._native_run(
             self._record,
             self._state,
             self._scratch,

@@ -92,8 +92,17 @@ def flashinfer_decoder(batch: Batch, *, ours: bool) -> tuple[Call, Call]:
     def plan(_: int) -> None:
         wrapper.plan(*table, *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
 
+    # One Python call around `run`, since the host rows count every one.
+    inputs = [
+        (q, (k, v), out) for q, k, v, out in zip(batch.q, batch.k, batch.v, batch.out, strict=True)
+    ]
+
+    def run(i: int) -> object:
+        q, cache, out = inputs[i % len(inputs)]
+        return wrapper.run(q, cache, out=out)
+
     plan(0)
-    return plan, batch.rotate(lambda q, k, v, out: wrapper.run(q, (k, v), out=out))
+    return plan, run
 
 
 def flashinfer_prefill(batch: Batch, backend: str, *, ours: bool = False) -> Call:
