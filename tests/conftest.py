@@ -22,3 +22,6 @@ def _seeded_and_free_of_faults(request):
     yield
     if on_gpu:
         octavo.check()
+        # A few references take gigabytes, which other workers of a parallel run would miss.
+        if torch.cuda.memory_reserved() > 1 << 30:
+            torch.cuda.empty_cache()
