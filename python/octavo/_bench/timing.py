@@ -96,4 +96,5 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     n, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
     a, b, product = torch.randn(3, n, n, device=device, dtype=dtype)
     multiply = 2 * n**3 / min(timer(lambda _: torch.matmul(a, b.T, out=product)))
+    time.sleep(0.25 if on_gpu else 0)  # The clock is low for a while after that product.
     return Ceilings(read, multiply)
