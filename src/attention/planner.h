@@ -33,13 +33,10 @@ struct PlanParams {
   bool causal;
 };
 
-#ifndef X_COST
-#define X_COST 8
-#endif
 namespace planning {
 
 // Decode costs count tiles of kDecodeKeys.
-inline constexpr int kSegmentCost = X_COST;  // A part-empty last step, the queries and the output.
+inline constexpr int kSegmentCost = 8;   // A part-empty last step, the queries and the output.
 inline constexpr int kShortestPart = 8;  // A shorter first or last part does not repay its merge.
 inline constexpr int kLongestUnsplit = 12;
 inline constexpr int kShortestRun = 4;
