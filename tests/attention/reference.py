@@ -91,9 +91,16 @@ def attention(
         first_row = max(q_len - kv_len, 0) if causal else 0  # Rows before it see no key.
         rows = torch.from_numpy(q_starts[requests, None] + np.arange(first_row, q_len)).to(q.device)
         tokens = torch.from_numpy(kv_starts[requests, None] + np.arange(kv_len)).to(q.device)
-        out[rows], out_error[rows], lse[rows], lse_error[rows] = _dense_attention(
-            q[rows], keys[tokens], values[tokens], causal, scale
-        )
+        # Large shapes go one KV head at a time, which keeps the logits under a gigabyte.
+        kv_heads = keys.shape[1]
+        group = q.shape[1] // kv_heads
+        step = kv_heads if rows.numel() * kv_len * q.shape[1] < 1 << 24 else 1
+        for first in range(0, kv_heads, step):
+            own = tokens, slice(first, first + step)
+            at = rows, slice(first * group, (first + step) * group)
+            out[at], out_error[at], lse[at], lse_error[at] = _dense_attention(
+                q[at], keys[own], values[own], causal, scale
+            )
     base = math.log2(math.e) if lse_base2 else 1.0
     return Expected(
         out * out_scale,

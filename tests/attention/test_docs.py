@@ -7,10 +7,10 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("page", ["attention.md", "flashinfer.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/flashinfer.md"])
 def test_samples(device, page, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    text = (Path(__file__).parents[2] / page).read_text()
     names = {}
     for sample in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(sample, names)

@@ -2,6 +2,8 @@
 #include <cmath>
 
 #include "gpu_fixture.cuh"
+#include "ptx/bulk_prefetch.cuh"
+#include "ptx/compare.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
@@ -33,13 +35,30 @@ TEST_F(Ptx, PackPairPutsItsFirstValueLow) {
   EXPECT_EQ(out.read(), (std::vector<uint32_t>{0xC0003C00, 0xC0003F80}));
 }
 
-// Odd threads copy nothing. The second half of the threads use a cache policy.
+// Thread i has a NaN in place i; the ninth has none.
+__global__ void flag_nan_kernel(int* flags) {
+  float values[8];
+  for (int i = 0; i < 8; ++i) values[i] = i == threadIdx.x ? NAN : -INFINITY;
+  int flag = 0;
+  ptx::flag_nan(values, flag);
+  flags[threadIdx.x] = flag;
+}
+
+TEST_F(Ptx, FlagNanSeesEveryPlace) {
+  const DeviceArray<int> flags(9);
+  flag_nan_kernel<<<1, 9>>>(flags.data());
+  EXPECT_EQ(flags.read(), (std::vector<int>{1, 1, 1, 1, 1, 1, 1, 1, 0}));
+}
+
+// Odd threads copy nothing. The second half of the threads use a cache policy. The prefetches must
+// change nothing.
 __global__ void copy_kernel(const uint4* in, uint4* out) {
   __shared__ uint4 smem[32];
   smem[threadIdx.x] = {~0U, ~0U, ~0U, ~0U};
   const uint32_t to = ptx::smem_address(smem + threadIdx.x);
   const bool valid = threadIdx.x % 2 == 0;
   ptx::prefetch_l2(in);
+  ptx::prefetch_range_l2(in, sizeof(smem));
   if (threadIdx.x < 16) {
     ptx::copy_async(to, valid ? in + threadIdx.x : nullptr, valid);
   } else {

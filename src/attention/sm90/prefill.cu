@@ -45,7 +45,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   __syncthreads();
-  if (args.first) ptx::wait_for_prior_grid();
+  if (args.first) {
+    ptx::wait_for_prior_grid();
+  } else {
+    // The decode kernel has done the waiting, but this SM's L1 may still hold an older plan.
+    __threadfence();
+  }
   ptx::release_next_grid();
 
   if (warp < 4) {

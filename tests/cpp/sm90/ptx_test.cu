@@ -1,7 +1,10 @@
 // Hopper's wrappers, each on its own.
+#include <cooperative_groups.h>
+
 #include "core/cuda/tensor_map.cuh"
 #include "gpu_fixture.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/cluster_store.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/tma.cuh"
@@ -60,6 +63,46 @@ TEST_F(HopperPtx, BarriersHandOverABuffer) {
   barrier_kernel<<<1, 64>>>(reinterpret_cast<uint4*>(in.data()),
                             reinterpret_cast<uint4*>(out.data()), 9);
   EXPECT_EQ(out.read(), numbered(256 * 9));
+}
+
+// Two warps take turns at appending their number to `order`.
+__global__ void named_barrier_kernel(int* order, int turns) {
+  __shared__ int count;
+  const int warp = threadIdx.x / 32;
+  if (warp == 1) {
+    count = 0;
+    ptx::named_arrive(1, 64);
+  }
+  for (int turn = 0; turn < turns; ++turn) {
+    ptx::named_sync(1 + warp, 64);
+    if (threadIdx.x % 32 == 0) order[count++] = warp;
+    __syncwarp();
+    ptx::named_arrive(2 - warp, 64);
+  }
+  if (warp == 0) ptx::named_sync(1, 64);
+}
+
+TEST_F(HopperPtx, NamedBarriersPassATurn) {
+  const DeviceArray<int> order(6);
+  named_barrier_kernel<<<1, 64>>>(order.data(), 3);
+  EXPECT_EQ(order.read(), (std::vector<int>{0, 1, 0, 1, 0, 1}));
+}
+
+// The first thread of each block writes to the other block; the second declines.
+__global__ void __cluster_dims__(2) cluster_store_kernel(uint32_t* out) {
+  __shared__ uint32_t words[2];
+  words[threadIdx.x] = 0;
+  cooperative_groups::this_cluster().sync();
+  ptx::store_in_block_if(
+      threadIdx.x == 0, ptx::address_in_block(words + threadIdx.x, 1 - blockIdx.x), 7 + blockIdx.x);
+  cooperative_groups::this_cluster().sync();
+  out[2 * blockIdx.x + threadIdx.x] = words[threadIdx.x];
+}
+
+TEST_F(HopperPtx, StoreInBlockReachesTheNamedBlock) {
+  const DeviceArray<uint32_t> out(4);
+  cluster_store_kernel<<<2, 2>>>(out.data());
+  EXPECT_EQ(out.read(), (std::vector<uint32_t>{8, 0, 7, 0}));
 }
 
 // The second warpgroup can grow only after the first has shrunk.
