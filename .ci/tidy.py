@@ -24,6 +24,7 @@ def clang_flags(command: str, source: Path) -> list[str]:
         toolkit = Path(words[0]).resolve().parent.parent
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
         flags += [f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
+        flags += [f"-isystem{toolkit}/include/cccl"]
         # Without a version, clang takes <<<>>> for a launch call that CUDA 10 removed.
         flags += ["-Xclang", "-target-sdk-version=12.8"]
     elif "-fopenmp" in flags:
