@@ -39,6 +39,8 @@ def _randomness(generator: Generator | None, seed: _Seed, offset: _Seed) -> dict
     """Element 0 seeds every row."""
     if seed is None:
         return {"generator": generator, "offset": offset}
+    if offset is None:
+        raise ValueError("offset must be given with a seed, got None")
     seed, offset = (x[:1] if isinstance(x, Tensor) and x.numel() > 1 else x for x in (seed, offset))
     return {"seed": seed, "offset": offset}
 

@@ -61,6 +61,13 @@ def test_element_0_seeds_every_row(device, name, filters):
     assert first == second
 
 
+@pytest.mark.parametrize(("name", "filters"), SAMPLERS)
+@pytest.mark.parametrize("alone", ["seed", "offset"])
+def test_seed_and_offset_come_together(device, name, filters, alone):
+    with pytest.raises(ValueError, match=r"offset.*seed|seed.*offset"):
+        getattr(sampling, name)(rows_for(name, 4, device), **filters, **{alone: 1})
+
+
 def test_indices_and_the_row_that_options_go_by(device):
     probs = torch.tensor([0.6, 0.4], device=device).expand(200, -1)
     indices = torch.arange(200, device=device).flip(0)
