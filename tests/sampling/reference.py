@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 INF = math.inf
+ENOUGH = 10  # expected draws, for a pool to be tested
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -53,30 +54,58 @@ def surely_and_maybe_kept(scores, top_p=1.0, min_p=0.0, **options):
     return surely > 0, maybe > 0
 
 
-def expect_frequencies(tokens, probs):
-    """No token of probability 0, and chi-square tests that a right sampler fails 1 time in 10^6.
+def merge_rare(found, wanted):
+    """Joins neighbouring pools until each expects ENOUGH draws. Returns [2, pools]."""
+    pools = [[0.0, 0.0]]
+    for count, expected in zip(found.tolist(), wanted.tolist(), strict=True):
+        if pools[-1][1] >= ENOUGH:
+            pools.append([0.0, 0.0])
+        pools[-1][0] += count
+        pools[-1][1] += expected
+    pools = torch.tensor(pools, dtype=torch.float64)
+    if len(pools) > 1 and pools[-1, 1] < ENOUGH:
+        pools[-2] += pools[-1]
+        pools = pools[:-1]
+    return pools.T
 
-    Rare tokens are pooled twice, by id and by probability, so that a bias along either shows.
+
+def g_test(found, wanted):
+    """The p-value, with Williams' correction. Chi-square's is far too low for small pools."""
+    freedom = len(wanted) - 1
+    correction = 1 + ((1 / wanted).sum() - 1 / wanted.sum()) / (6 * freedom)
+    statistic = 2 * (torch.xlogy(found, found / wanted) - found + wanted).sum()
+    return stats.chi2.sf(float(statistic / correction), freedom)
+
+
+def expect_frequencies(tokens, probs):
+    """No token of probability 0, and tests that a right sampler fails about 1 time in 10^6.
+
+    Tokens are pooled by id, by probability and by their place in a vector or a block, so that a
+    bias along any of these shows. The best token has a test of its own, as it may fill every draw.
     """
     tokens = tokens.cpu().long()
     assert tokens.min() >= 0 and tokens.max() < len(probs), "a token is out of range"
     counts = torch.bincount(tokens, minlength=len(probs)).double()
     assert counts[probs == 0].sum() == 0, "a forbidden token was drawn"
+    ids = probs.nonzero()[:, 0]
+    counts, probs = counts[ids], probs[ids] / probs.sum()
     expected = probs * len(tokens)
-    for order in (torch.arange(len(probs)), probs.argsort(stable=True)):
-        pool = ((expected[order].cumsum(0) - expected[order] / 2) / len(tokens) * 24).long()
-        found = torch.bincount(pool, counts[order])
-        wanted = torch.bincount(pool, expected[order])
-        found, wanted = found[wanted > 0], wanted[wanted > 0]
-        rare = wanted < 5
-        if rare.any():
-            largest = wanted.argmax()
-            found[largest] += found[rare].sum()
-            wanted[largest] += wanted[rare].sum()
-            found, wanted = found[~rare], wanted[~rare]
+
+    def by_mass(order):
+        pool = ((probs[order].cumsum(0) - probs[order] / 2) * 24).long()
+        return torch.empty_like(pool).index_copy(0, order, pool)
+
+    p_values = []
+    orders = torch.arange(len(ids)), probs.argsort(stable=True)
+    for pool in (*map(by_mass, orders), ids % 8, ids % 1024):
+        found, wanted = merge_rare(torch.bincount(pool, counts), torch.bincount(pool, expected))
         if len(wanted) > 1:
-            statistic = float(((found - wanted) ** 2 / wanted).sum())
-            assert stats.chi2.sf(statistic, len(wanted) - 1) > 5e-7, "frequencies are off"
+            p_values.append(g_test(found, wanted))
+    best = probs.argmax()
+    if expected[best] >= ENOUGH:
+        p_values.append(stats.binomtest(int(counts[best]), len(tokens), float(probs[best])).pvalue)
+    assert p_values, "too few draws to test"
+    assert all(p > 2e-7 for p in p_values), f"frequencies are off: p-values {p_values}"
 
 
 def make_logits(kind, length, dtype=torch.float32):

@@ -102,11 +102,27 @@ def test_the_check_catches_a_biased_sampler(device, wrong, message):
         expect_frequencies(draw_many(row, 50_000, device, **{"top_k": 50, **wrong}), probs)
 
 
-def test_the_check_catches_a_bias_by_position():
-    probs = torch.full((100_000,), 1e-5, dtype=torch.float64)
-    tokens = torch.multinomial(torch.linspace(1, 1.3, len(probs)), 50_000, replacement=True)
+@pytest.mark.parametrize(
+    ("kind", "length", "count", "bias"),
+    [
+        pytest.param("flat", 100_000, 50_000, lambda ids: 1 + 3e-6 * ids, id="later tokens"),
+        pytest.param("flat", 66_000, 30_303, lambda ids: ids % 2 == 0, id="even tokens"),
+        pytest.param("flat", 66_000, 30_303, lambda ids: ids % 64 < 56, id="no last vector"),
+        pytest.param("tied", 2**20 + 3, 1907, lambda ids: ids % 8 < 2, id="two lanes"),
+        pytest.param("tied", 2**20 + 3, 38, lambda ids: ids == 0, id="token 0"),
+    ],
+)
+def test_the_check_catches_a_bias_by_position(kind, length, count, bias):
+    probs = row_probs(make_logits(kind, length))
+    expect_frequencies(torch.multinomial(probs, count, replacement=True), probs)
+    tokens = torch.multinomial(probs * bias(torch.arange(length)), count, replacement=True)
     with pytest.raises(AssertionError, match="frequencies are off"):
         expect_frequencies(tokens, probs)
+
+
+def test_the_check_needs_enough_draws():
+    with pytest.raises(AssertionError, match="too few draws"):
+        expect_frequencies(torch.arange(12), torch.full((100,), 0.01).double())
 
 
 def test_rows_mix_their_options(device):
