@@ -35,6 +35,13 @@ def _by_source_row(value: float | Tensor, scores: Tensor, indices: Tensor | None
     return value[indices.clamp(0, len(scores) - 1)]
 
 
+def _by_output_row(value: float | Tensor, scores: Tensor, indices: Tensor | None) -> Any:
+    """FlashInfer takes one element for each row of `scores`, and reads element i for output i."""
+    if indices is None or not isinstance(value, Tensor) or len(value) != len(scores):
+        return value
+    return value[: len(indices)]
+
+
 def _randomness(generator: Generator | None, seed: _Seed, offset: _Seed) -> dict[str, Any]:
     """Element 0 seeds every row."""
     if seed is None:
@@ -152,7 +159,7 @@ def top_k_sampling_from_probs(
 ) -> _Samples:
     """With `indices`, a tensor `top_k` goes by the output row."""
     options = _randomness(generator, seed, offset)
-    options["top_k"] = _integers(top_k)
+    options["top_k"] = _by_output_row(_integers(top_k), probs, indices)
     return _draw_from_probs(probs, indices, check_nan, return_valid, **options)
 
 
@@ -169,7 +176,7 @@ def min_p_sampling_from_probs(
 ) -> _Samples:
     """With `indices`, a tensor `min_p` goes by the output row."""
     options = _randomness(generator, seed, offset)
-    options["min_p"] = _share(min_p)
+    options["min_p"] = _by_output_row(_share(min_p), probs, indices)
     return _draw_from_probs(probs, indices, check_nan, return_valid, **options)
 
 

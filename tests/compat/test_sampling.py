@@ -90,6 +90,17 @@ def test_indices_and_the_row_that_options_go_by(device):
     assert [varied_halves(tokens) for tokens in by_source] == [[True, False]] * 2
 
 
+@pytest.mark.parametrize(("name", "narrow", "wide"), [("top_k", 1, 2), ("min_p", 0.9, 0.0)])
+def test_options_by_output_row_with_fewer_outputs_than_rows(device, name, narrow, wide):
+    draw = getattr(sampling, f"{name}_sampling_from_probs")
+    probs = torch.tensor([0.6, 0.4], device=device).expand(300, -1)
+    option = torch.tensor([narrow] * 100 + [wide] * 100 + [narrow] * 100, device=device)
+    tokens = draw(probs, option, torch.arange(100, 300, device=device))
+    assert tokens.view(2, 100).any(1).tolist() == [False, True]
+    with pytest.raises(ValueError, match=name):
+        draw(probs, option, torch.zeros(301, dtype=torch.int32, device=device))
+
+
 def test_bad_rows(device):
     probs = torch.tensor([[math.nan, math.nan], [0, 1], [0, 0]], device=device)
     tokens, valid = sampling.top_p_sampling_from_probs(probs, 0.5, return_valid=True)
