@@ -63,6 +63,9 @@ def _draw(scores: Tensor, indices: Tensor | None, check_nan: bool, **options: An
     if check_nan and scores.isnan().any():
         name = "probs" if options.get("from_probs") else "logits"
         raise ValueError(f"{name} must hold no NaN when check_nan is set, got some")
+    # This is what `softmax` makes of a row of NaN.
+    if check_nan and options.get("from_probs") and not (scores > 0).any(-1).all():
+        raise ValueError("probs must be positive somewhere in each row when check_nan is set")
     out = None if indices is None else indices.new_empty(len(indices))
     return octavo.sample(scores, indices=indices, out=out, **options)
 

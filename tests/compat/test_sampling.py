@@ -108,7 +108,16 @@ def test_bad_rows(device):
     assert valid.tolist() == [False, True, False]
     with pytest.raises(ValueError, match="probs must hold no NaN"):
         sampling.sampling_from_probs(probs, check_nan=True)
-    assert sampling.sampling_from_probs(probs[1:], check_nan=True)[0] == 1
+    with pytest.raises(ValueError, match="probs must be positive somewhere"):
+        sampling.sampling_from_probs(sampling.softmax(probs), check_nan=True)
+    assert sampling.sampling_from_probs(probs[1:2], check_nan=True)[0] == 1
+    assert sampling.sampling_from_logits(probs[1:2] * 1000 - 2000, check_nan=True)[0] == 1
+
+
+def test_an_infinite_logit_masks_the_rest_of_its_row(device):
+    logits = torch.tensor([[5, math.inf, math.inf, 0]], device=device)
+    masked = sampling.top_k_mask_logits(logits, 3)
+    assert masked.tolist() == [[-math.inf, math.inf, -math.inf, -math.inf]]
 
 
 def test_softmax_and_filters(device):
