@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -77,7 +79,7 @@ def top_k_indices(
     return out
 
 
-def _result_shape(scores: Tensor, k: int) -> tuple[int, ...]:
+def _result_shape(scores: Tensor, k: object) -> tuple[int, ...]:
     """A bad k gets an empty result, and its error from the native call."""
-    width = k if isinstance(k, int) and 0 <= k <= _MAX_K else 0
+    width = int(k) if isinstance(k, Integral) and 0 <= int(k) <= _MAX_K else 0
     return (*as_tensor("top_k", "scores", scores).shape[:1], width)

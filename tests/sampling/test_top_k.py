@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -55,6 +56,13 @@ def test_larger_batches(device, copies):
     rows = torch.stack([make_logits(kind, 70_001) for kind in KINDS])
     wanted = torch.stack([best_positions(row, 1500) for row in rows]).repeat(copies, 1)
     assert torch.equal(octavo.top_k(rows.to(device).repeat(copies, 1), 1500)[1].cpu(), wanted.int())
+
+
+@pytest.mark.parametrize("k", [np.int32(2), np.int64(2)], ids=repr)
+def test_k_may_be_a_numpy_integer(device, k):
+    scores = torch.tensor([[1.0, 5, 2, 9]], device=device)
+    assert octavo.top_k(scores, k)[1].tolist() == [[1, 3]]
+    assert octavo.top_k_indices(scores, k).tolist() == [[1, 3]]
 
 
 def test_a_million_scores(device):
