@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 
@@ -30,6 +31,9 @@ struct AttentionSpec {
 ///   ragged       kv_indptr in tokens, and optionally kv_lens
 ///   one request  nothing: it owns all the ragged keys (`attend` only)
 struct AttentionBatch {
+  /// As `query_len`, for `attend`: the requests share the rows of `q` equally.
+  static constexpr int kEqualShares = std::numeric_limits<int>::min();
+
   Tensor qo_indptr;  ///< [requests + 1], from 0. Absent: each request has `query_len` rows.
   int query_len = 1;
   Tensor kv_lens;         ///< [requests], in tokens.
@@ -53,9 +57,10 @@ struct AttentionArgs {
 };
 
 /// Plan once a step, run once a layer. The object is a trivially copyable record that owns nothing:
-/// every call receives `state` and `scratch`, dense uint8 tensors on its device. `state` belongs to
-/// this object and serves one stream at a time; `scratch` may be dirty and shared along a stream.
-/// No call waits for the GPU or allocates on it, and all can be captured in a CUDA graph.
+/// every call receives `state` and `scratch`, dense uint8 tensors on its device. `state` starts as
+/// zeros, belongs to this object and serves one stream at a time; `scratch` may be dirty and shared
+/// along a stream. No call waits for the GPU or allocates on it, and all can be captured in a CUDA
+/// graph.
 class Attention {
  public:
   Attention(const AttentionSpec& spec, Device device);
@@ -98,10 +103,9 @@ class Attention {
 };
 
 /// Plans and runs in one call and keeps nothing, so lengths on the device may change between graph
-/// replays. Heads and page size come from the tensors, the table from `batch`. Without `qo_indptr`,
-/// a `query_len` of 0 shares the rows of `q` equally among the requests. `max_query_len` is as in
-/// AttentionSpec. `scratch` may be dirty and must hold at least `Attention::state_bytes()`; adding
-/// `scratch_bytes()` gives full speed.
+/// replays. Heads and page size come from the tensors, the table from `batch`. `max_query_len` is
+/// as in AttentionSpec. `scratch` may be dirty and must hold at least `Attention::state_bytes()`;
+/// adding `scratch_bytes()` gives full speed.
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
             int max_query_len = 0, Stream stream = nullptr);
 

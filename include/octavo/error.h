@@ -25,6 +25,9 @@ class Error : public std::runtime_error {
 
 /// Waits for every GPU that Octavo has used, then throws the first fault that a kernel met in
 /// device-side lengths or indices since the last call, if there was one.
-void check();
+///
+/// Without `wait` it costs next to nothing, and sees only faults that have arrived from ops that
+/// keep no state: an Attention object's come from its own next plan.
+void check(bool wait = true);
 
 }  // namespace octavo

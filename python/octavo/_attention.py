@@ -52,7 +52,8 @@ class Attention:
         spec = (num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len, gpu)
         self._record = converted(_bytes(lib.attention_record_bytes(), torch.device("cpu")))
         lib.attention_create(self._record, *spec)
-        self._state = converted(_bytes(lib.attention_state_bytes(*spec), self._device))
+        # Zeros are an empty plan, which a run finds if the first real one has only been captured.
+        self._state = converted(_bytes(lib.attention_state_bytes(*spec), self._device).zero_())
         if scratch is None:
             scratch = _bytes(lib.attention_scratch_bytes(*spec), self._device)
         self._scratch = scratch

@@ -55,13 +55,14 @@ void refuse_host_lengths(const Checker& check, const CheckedBatch& batch) {
 }
 
 // On a GPU, call inside a gpu::Scope.
-void start_plan(const Site& site, const CheckedBatch& batch, bool causal) {
+void start_plan(const Site& site, const CheckedBatch& batch, const AttentionBatch& given) {
   attention::PlanParams params{site.layout.geometry(),
                                site.layout.resources(site.memory.scratch_bytes),
                                batch.lengths,
                                site.layout.view(site.memory.state),
                                {},
-                               causal};
+                               given.causal,
+                               given.page_table.rank};
   if (!site.check.device().is_cuda()) {
     HostFaults faults(site.check.op());
     params.faults = faults.sink();
@@ -143,7 +144,7 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
   const bool capturing = device_.is_cuda() && gpu::is_capturing(stream);
   if (capturing) {
     refuse_host_lengths(check, checked);
-  } else if (gpu::has_fault(fault_owner_)) {
+  } else {
     try {
       gpu::throw_fault_of(fault_owner_);
     } catch (const Error& error) {
@@ -152,7 +153,7 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
     }
   }
   start_plan({check, layout, {state.data, scratch.data, used}, fault_owner_, stream}, checked,
-             batch.causal);
+             batch);
   facts_ = {checked.num_rows,
             checked.num_keys,
             static_cast<int64_t>(used),
@@ -200,13 +201,14 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   if (!batch.qo_indptr.present()) {
     const int64_t rows = args.q.shape[0];
     check.range("the rows of q", rows, 0, limits::kMaxQueryVectors / spec.num_qo_heads);
-    if (batch.query_len == 0 && spec.max_requests > 0) {
-      if (rows % spec.max_requests != 0) {
+    if (batch.query_len == AttentionBatch::kEqualShares) {
+      const int requests = std::max(spec.max_requests, 1);
+      if (rows % requests != 0) {
         check.fail("the rows of q",
                    "divide among " + std::to_string(spec.max_requests) + " requests",
                    std::to_string(rows));
       }
-      shared.query_len = static_cast<int>(rows / spec.max_requests);
+      shared.query_len = spec.max_requests > 0 ? static_cast<int>(rows / requests) : 0;
     }
     if (max_query_len == 0) spec.max_query_len = std::max(shared.query_len, 1);
   }
@@ -227,7 +229,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   const Memory memory{scratch.data, static_cast<char*>(scratch.data) + state_bytes,
                       bytes - state_bytes};
   const Site site{check, layout, memory, 0, stream};
-  start_plan(site, checked, batch.causal);
+  start_plan(site, checked, batch);
   start_run(site, params, checked.kinds);
 }
 

@@ -244,7 +244,7 @@ RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geome
     check_table_rows(check, page_table, needs.num_requests);
     const int last = page_table.rank - 1;
     const int id_bytes = element_bytes(page_table.dtype);
-    params.page_table = {page_table.data, page_table.shape[last],
+    params.page_table = {page_table.data, page_table.shape[last], page_table.rank,
                          page_table.dtype == DType::kInt64};
     params.page_id_step = page_table.strides[last] * id_bytes;
     params.table_row_step = last == 1 ? page_table.strides[0] * id_bytes : 0;

@@ -31,6 +31,7 @@ struct PlanParams {
   PlanView plan;
   FaultSink faults;
   bool causal;
+  int table_rank;  // 1: CSR; 2: dense.
 };
 
 namespace planning {
@@ -48,7 +49,6 @@ inline constexpr int kMergeCost = 64;   // Reading one.
 inline constexpr int kMaxSplits = 32;
 inline constexpr int kMaxSorted = 1024;  // Sorting is quadratic; longer lists balance unsorted.
 inline constexpr int64_t kSectionBytes = 16 << 20;
-inline constexpr int64_t kMaxItems = (int64_t{1} << 30) + (1 << 20);
 
 struct Census {
   int64_t decode_cost = 0;
@@ -79,24 +79,22 @@ struct Load {
   }
 };
 
-// Snapshots the requests and lists those of each kind.
-template <class Crew>
-OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
+// Lists the requests of each kind. read(i, request) fills one in, and returns false if it has bad
+// offsets.
+template <class Crew, class Read>
+OCTAVO_HD Census list_requests(const Crew& crew, const PlanParams& p, const Read& read) {
   Request request{};
-  const auto read = [&](int i) {
-    const Span queries = p.lengths.queries(i, p.faults);
-    const Span keys = p.lengths.keys(i, p.faults);
-    p.plan.requests[i] = request = {queries.begin, queries.length, keys.begin, keys.length};
+  const auto count = [&](int i) {
     Census one;
-    one.num_rows = queries.begin + queries.length;
-    one.dropped = queries.valid ? 0 : 1;
-    if (queries.length == 0) return one;
-    if (p.geometry.is_decode(queries.length)) {
+    one.dropped = read(i, request) ? 0 : 1;
+    one.num_rows = request.q_begin + request.q_len;
+    if (request.q_len == 0) return one;
+    if (p.geometry.is_decode(request.q_len)) {
       one.decodes = 1;
-      one.decode_cost = ceil_div(keys.length, kDecodeKeys) + kSegmentCost;
+      one.decode_cost = ceil_div(request.kv_len, kDecodeKeys) + kSegmentCost;
     } else {
       one.prefills = 1;
-      one.longest_prefill = keys.length;
+      one.longest_prefill = request.kv_len;
     }
     return one;
   };
@@ -104,7 +102,41 @@ OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
     if (one.decodes != 0) p.plan.pending_decodes[before.decodes] = {request, before.decode_cost, i};
     if (one.prefills != 0) p.plan.pending_prefills[before.prefills] = {request, request.kv_len, i};
   };
-  return crew.scan(p.lengths.num_requests, read, list);
+  return crew.scan(p.lengths.num_requests, count, list);
+}
+
+// After qo_indptr has fallen, later requests may name rows that earlier ones own.
+template <class Crew>
+OCTAVO_HD void drop_overlaps(const Crew& crew, const PlanParams& p) {
+  const auto end_of = [&](int i) {
+    Census one;
+    one.num_rows = p.plan.requests[i].q_begin + p.plan.requests[i].q_len;
+    return one;
+  };
+  crew.scan(p.lengths.num_requests, end_of, [&](int i, const Census&, const Census& before) {
+    Request& request = p.plan.requests[i];
+    if (request.q_len > 0 && !p.faults.expect(FaultKind::kQueryOffset, i, request.q_begin,
+                                              before.num_rows, p.lengths.max_rows)) {
+      request = {};
+    }
+  });
+}
+
+// Snapshots the requests and lists them.
+template <class Crew>
+OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
+  const Census census = list_requests(crew, p, [&](int i, Request& request) {
+    const Span queries = p.lengths.queries(i, p.faults);
+    const Span keys = p.lengths.keys(i, p.faults);
+    p.plan.requests[i] = request = {queries.begin, queries.length, keys.begin, keys.length};
+    return queries.valid;
+  });
+  if (census.dropped == 0) return census;
+  drop_overlaps(crew, p);
+  return list_requests(crew, p, [&](int i, Request& request) {
+    request = p.plan.requests[i];
+    return request.q_len > 0;
+  });
 }
 
 // A unit is one request with one team's worth of packs. Units lie end to end on a line of cost, and
@@ -316,21 +348,13 @@ OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
           min_of(static_cast<int>(teams * decode_keys / (decode_keys + unsplit.cost)) + 1, teams);
       workers = max_of(workers - teams * team_size, 1);
     }
-    // Only requests whose rows overlap, which is a fault, can make more items than this.
-    if (unsplit.items <= kMaxItems) {
-      num_items = cut_prefills(crew, p, census, choose_chunk(crew, p, census, unsplit, workers));
-    }
+    num_items = cut_prefills(crew, p, census, choose_chunk(crew, p, census, unsplit, workers));
   }
   if (census.decodes > 0) cut_decodes(crew, p, census, teams);
 
   crew.for_each(1, [&](int) {
-    *p.plan.header = {p.lengths.num_requests,
-                      census.num_rows,
-                      census.dropped,
-                      p.causal ? 1 : 0,
-                      census.prefills,
-                      num_items,
-                      0};
+    *p.plan.header = {p.lengths.num_requests, census.num_rows, census.dropped, p.causal ? 1 : 0,
+                      p.table_rank,           census.prefills, num_items,      0};
   });
 }
 

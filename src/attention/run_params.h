@@ -31,6 +31,7 @@ struct RunParams {
   struct {
     const void* data;
     int64_t size;
+    int rank;
     bool wide;  // int64
   } page_table;
   int64_t page_id_step;    // In bytes.
@@ -111,8 +112,13 @@ struct RunParams {
     return true;
   }
 
-  // Reports the first request that has rows beyond q. One thread calls it in each run.
-  OCTAVO_HD void check_rows(const PlanHeader& header) const {
+  // Reports what the host cannot see when a graph replays: a plan for the other form of table, and
+  // the first request that has rows beyond q. One thread calls it in each run.
+  OCTAVO_HD void check_plan(const PlanHeader& header) const {
+    if (is_paged() && header.num_requests > 0) {
+      faults.expect(FaultKind::kTableRank, 0, page_table.rank, header.table_rank,
+                    header.table_rank);
+    }
     if (header.num_rows <= num_rows) return;
     for (int i = 0; i < header.num_requests; ++i) {
       const Request& request = plan.requests[i];

@@ -110,11 +110,13 @@ struct PrefillItem {
   int first_slot;  // The partial result of split i lies in slot first_slot + i.
 };
 
+// A state tensor of zeros is a plan with no requests.
 struct PlanHeader {
   int num_requests;
   int num_rows;  // Later rows are padding.
   int has_gaps;  // A request was dropped for bad offsets, so earlier rows may have no owner too.
   int causal;
+  int table_rank;
   int num_entries;
   int num_items;
   int next_item;  // The counter that prefill workers draw from; 0 between runs.

@@ -120,7 +120,8 @@ OCTAVO_BIND(attend, "attend") {
   if (call.next_is_tensor()) {
     batch.qo_indptr = call.tensor("qo_indptr");
   } else {
-    batch.query_len = read_optional_size(call, "attend", "qo_indptr, if not a tensor,");
+    batch.query_len =
+        call.skip_none() ? AttentionBatch::kEqualShares : call.int32("qo_indptr, if not a tensor,");
   }
   read_keys(call, batch);
   const int max_query_len = read_optional_size(call, "attend", "max_query_len");

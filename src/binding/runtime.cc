@@ -4,7 +4,7 @@
 #include "octavo/attention.h"
 #include "octavo/error.h"
 
-OCTAVO_BIND(check, "check") { octavo::check(); }
+OCTAVO_BIND(check, "check") { octavo::check(call.flag("wait")); }
 
 // One "key=value" a line.
 OCTAVO_BIND(build_info, "build_info") {

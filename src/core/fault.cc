@@ -20,6 +20,7 @@ Words words_for(FaultKind kind) {
     case FaultKind::kKvOffset: return {"request", "its offset in kv_indptr"};
     case FaultKind::kKvLength: return {"request", "its KV length"};
     case FaultKind::kLastPageLength: return {"request", "the length of its last page"};
+    case FaultKind::kTableRank: return {"request", "the axes of page_table, as planned,"};
     case FaultKind::kTableIndex: return {"request", "its place in page_table"};
     case FaultKind::kPageId: return {"request", "each page id"};
     case FaultKind::kSlot: return {"token", "its slot"};

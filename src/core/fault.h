@@ -17,6 +17,7 @@ enum class FaultKind : uint32_t {
   kKvOffset,
   kKvLength,
   kLastPageLength,
+  kTableRank,
   kTableIndex,
   kPageId,
   kSlot,
@@ -44,14 +45,19 @@ struct Fault {
 };
 
 // The first fault and a count. For a GPU it lies in pinned memory, so the host reads it without
-// waiting.
+// waiting. A GPU's atomics do not exclude the host's stores, so no word has both as writers.
 struct FaultRecord {
+  // Written by kernels.
   uint32_t count = 0;
-  uint32_t ready = 0;  // The fields below are written.
+  uint32_t claimed = 0;  // Faults that a thread has set out to write below.
+  uint32_t written = 0;  // Those that it has finished.
   uint32_t owner = 0;
   uint64_t time_ns = 0;
   const char* op = nullptr;
   Fault first{};
+  // Written by the host: the faults that it has taken, and `count` when it took the last.
+  uint32_t taken = 0;
+  uint32_t counted = 0;
 };
 
 // A kernel parameter.
@@ -62,7 +68,9 @@ struct FaultSink {
 
   OCTAVO_HD void report(const Fault& fault) const {
 #ifdef __CUDA_ARCH__
-    if (atomicAdd(&record->count, 1U) != 0) return;
+    atomicAdd(&record->count, 1U);
+    const uint32_t number = *static_cast<volatile uint32_t*>(&record->taken) + 1;
+    if (atomicMax(&record->claimed, number) >= number) return;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(record->time_ns));
 #else
     if (std::atomic_ref(record->count).fetch_add(1) != 0) return;
@@ -72,8 +80,8 @@ struct FaultSink {
     record->first = fault;
 #ifdef __CUDA_ARCH__
     __threadfence_system();
+    *static_cast<volatile uint32_t*>(&record->written) = number;
 #endif
-    *static_cast<volatile uint32_t*>(&record->ready) = 1;
   }
 
   // Whether low <= found <= high; reports a fault if not.

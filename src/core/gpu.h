@@ -39,9 +39,7 @@ bool is_capturing(Stream stream);
 
 // Where kernels report faults. Owner 0 is every op that keeps no state. Call inside a Scope.
 FaultSink fault_sink(const char* op, uint32_t owner = 0);
-// Whether a fault of this owner has arrived. Does not wait.
-bool has_fault(uint32_t owner);
-// Throws and forgets that fault.
-[[noreturn]] void throw_fault_of(uint32_t owner);
+// Throws and forgets a fault of this owner, if one has arrived. Does not wait.
+void throw_fault_of(uint32_t owner);
 
 }  // namespace octavo::gpu

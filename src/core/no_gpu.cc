@@ -19,12 +19,11 @@ Scope::Scope(Device /*device*/) { refuse(); }
 Scope::~Scope() = default;
 bool is_capturing(Stream /*stream*/) { return false; }
 FaultSink fault_sink(const char* /*op*/, uint32_t /*owner*/) { refuse(); }
-bool has_fault(uint32_t /*owner*/) { return false; }
-void throw_fault_of(uint32_t /*owner*/) { refuse(); }
+void throw_fault_of(uint32_t /*owner*/) {}
 
 }  // namespace gpu
 
-void check() {}
+void check(bool /*wait*/) {}
 std::vector<GpuInfo> gpus() { return {}; }
 
 }  // namespace octavo

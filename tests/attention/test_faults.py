@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo
-from attention.batch import Batch, Outputs, captured, raises_fault
+from attention.batch import Batch, Outputs, captured, dirty_bytes, raises_fault
 
 Q_LENS, KV_LENS = [1, 40, 1, 40, 2], [50, 150, 300, 290, 33]
 
@@ -194,3 +194,53 @@ def test_on_fault_receives_the_fault_and_the_plan_takes_effect():
     _works_again(after, attn)
     _works_again(batch, attn)
     assert len(faults) == 1 and isinstance(faults[0], ValueError) and "got -5" in str(faults[0])
+
+
+@pytest.mark.gpu
+def test_a_fall_in_qo_indptr_leaves_earlier_requests_their_rows():
+    batch = Batch("cuda", [10, 10, 1, 1, 1], KV_LENS, heads=(4, 1))
+    attn = batch.attention()
+    stale_tail = torch.tensor([0, 10, 20, 3, 4, 5], device="cuda")
+    with raises_fault("cuda", "request 2: its offset in qo_indptr"):
+        attn.plan(**batch.indices | {"qo_indptr": stale_tail}, causal=True)
+        result = batch.run(attn)
+    result.check(batch.expected(), unspecified=[2, 3, 4])
+
+
+@pytest.mark.gpu
+def test_faults_keep_coming_when_the_host_takes_them_during_a_run():
+    batch = Batch("cuda", [1] * 64, [2000] * 64)
+    batch.indices["page_table"].fill_(-1)
+    seen = []
+    attn = batch.planned(on_fault=seen.append)
+    for _ in range(300):
+        attn.run(batch.q, batch.kv)
+        attn.plan(**batch.indices)
+    torch.cuda.synchronize()
+    attn.plan(**batch.indices)
+    assert seen
+    with raises_fault("cuda", "each page id"):
+        attn.run(batch.q, batch.kv)
+
+
+@pytest.mark.gpu
+def test_a_replay_reports_a_plan_for_the_other_form_of_table():
+    dense, csr = (Batch("cuda", [1], [50], table=table) for table in ("dense", "csr"))
+    attn, result = dense.planned(), Outputs(dense.q)
+    with captured() as graph:
+        attn.run(dense.q, dense.kv, out=result.out, lse=result.lse)
+    with raises_fault("cuda", "the axes of page_table.* from 1 to 1, got 2"):
+        attn.plan(**csr.indices)
+        graph.replay()
+    assert result.out.isfinite().all()
+
+
+@pytest.mark.gpu
+def test_a_run_before_the_first_replay_of_its_plan_sees_no_requests():
+    batch = Batch("cuda", Q_LENS, KV_LENS)
+    dirty = [dirty_bytes(1 << size, "cuda") for size in range(12, 20)]
+    del dirty  # The object's memory comes from these blocks.
+    attn = batch.attention()
+    with captured():
+        attn.plan(**batch.indices)
+    assert not attn.run(batch.q, batch.kv).any()

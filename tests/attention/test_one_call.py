@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import octavo
 from attention.batch import MIXED, Batch, Outputs, dirty_bytes
@@ -73,3 +74,17 @@ def test_scratch_too_small_for_the_plan(device):
 def test_a_table_on_the_host():
     batch = Batch("cuda", *MIXED)
     batch.attend(page_table=batch.indices["page_table"].cpu()).check(batch.expected())
+
+
+def test_requests_without_rows(device):
+    batch = Batch(device, [0, 0], [5, 40], rows=3)
+    batch.attend(qo_indptr=0).check(batch.expected())
+
+
+def test_calls_keep_no_tensor_alive(device):
+    batch = Batch(device, *MIXED)
+    attn = batch.planned()
+    outputs = [attn.run(batch.q, batch.kv), octavo.attend(batch.q, batch.kv, **batch.indices)]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (batch.q, *outputs)]
+    del batch, outputs
+    assert all(storage.expired() for storage in storages)

@@ -70,7 +70,7 @@ class OneDecode : public ::testing::Test {
   std::vector<int32_t> pages_{2, 0};
   int32_t kv_len_ = kKeys;
   Attention attention_{{1, 1, kDim, kPageSize, 1}, {}};
-  std::vector<uint8_t> state_ = std::vector<uint8_t>(attention_.state_bytes(), 0xFF);
+  std::vector<uint8_t> state_ = std::vector<uint8_t>(attention_.state_bytes());
   std::vector<uint8_t> scratch_ = std::vector<uint8_t>(attention_.scratch_bytes(), 0xFF);
   AttentionBatch batch_;
   AttentionArgs args_;

@@ -167,6 +167,15 @@ TEST(Planner, StartsWithTheLongestPrefill) {
   EXPECT_EQ(plan.item(plan.view().header->num_items - 1).request_index, 0);
 }
 
+TEST(Planner, GivesNoRowToTwoRequests) {
+  const Plan plan(8, 8, {0, 10, 20, 3, 4, 20, 21}, {10, 10, 10, 10, 10, 10});
+  EXPECT_EQ(plan.faults().count, 3U);
+  std::set<int> served;
+  const Coverage coverage = coverage_of(plan);
+  for (const auto& [place, keys] : coverage.covered()) served.insert(std::get<0>(place));
+  EXPECT_EQ(served, (std::set<int>{0, 1, 5}));
+}
+
 TEST(Planner, DropsOnlyTheRequestsWithBadLengths) {
   const Plan plan(8, 8, {0, 1, -4, 3, 4, 5}, {10, 10, 10, -1, 10});
   EXPECT_EQ(plan.faults().count, 3U);

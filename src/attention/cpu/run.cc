@@ -91,7 +91,7 @@ void clear_unowned_rows(const RunParams& p) {
 void run(const RunParams& p) {
   simd::target();  // Throws for a bad OCTAVO_SIMD, which a thread must not.
   const int64_t num_items = p.plan.header->num_items;
-  p.check_rows(*p.plan.header);
+  p.check_plan(*p.plan.header);
   // Teams come last: they are short and equal, so they even out what the items leave.
   parallel_for(num_items + p.num_teams, [&](int64_t task) {
     if (task < num_items) return run_item(p, static_cast<int>(task));

@@ -480,6 +480,11 @@ void launch(const RunParams& params, Stream stream) {
 
 }  // namespace
 
+bool can_decode(int device) {
+  return sizeof(Smem<Config<__half, 128>>) <=
+         static_cast<size_t>(gpu::facts(device).max_smem_bytes);
+}
+
 void launch_decode(const RunParams& params, Stream stream) {
   gpu::with_half_type(params.kv.dtype, [&]<class T>(T) {
     if (params.geometry.tile_dim == 64) return launch<Config<T, 64>>(params, stream);

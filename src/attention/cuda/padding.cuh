@@ -5,12 +5,12 @@
 
 namespace octavo::attention::cuda {
 
-// Gives rows without an owner output 0 and LSE -inf, and reports rows that q lacks. Each of
+// Gives rows without an owner output 0 and LSE -inf, and checks the plan against the run. Each of
 // `num_warps` warps calls it. Elements are 16 bits wide, at any alignment.
 __device__ inline void fill_padding(const RunParams& p, const PlanHeader& header, int warp,
                                     int num_warps) {
   const int lane = threadIdx.x % 32;
-  if (warp == 0 && lane == 0) p.check_rows(header);
+  if (warp == 0 && lane == 0) p.check_plan(header);
   const int heads = p.geometry.num_qo_heads;
   for (int vector = p.first_unowned_row(header) * heads + warp; vector < p.num_rows * heads;
        vector += num_warps) {

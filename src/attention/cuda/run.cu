@@ -23,13 +23,14 @@ bool is_hopper(int device) { return gpu::facts(device).compute_capability == 90;
 }  // namespace
 
 void run(const RunParams& params, Kinds kinds, Stream stream) {
-  if (!is_aligned(params)) return launch_generic(params, {true, stream});
+  const int device = gpu::current_device();
+  if (!is_aligned(params) || !can_decode(device)) return launch_generic(params, {true, stream});
   // With no work of either kind, the decode kernel still fills the padding.
   const bool decodes = kinds.decode || !kinds.prefill;
   if (decodes) launch_decode(params, stream);
   if (!kinds.prefill) return;
   const Turn turn{!decodes, stream};
-  if (is_hopper(gpu::current_device()) && sm90::can_prefill(params)) {
+  if (is_hopper(device) && sm90::can_prefill(params)) {
     sm90::launch_prefill(params, turn);
   } else {
     launch_generic(params, turn);
@@ -37,6 +38,7 @@ void run(const RunParams& params, Kinds kinds, Stream stream) {
 }
 
 std::string kernel_names(int device) {
+  if (!can_decode(device)) return "generic (untuned)";
   return std::string("decode: mma.sync + cp.async; prefill: ") +
          (is_hopper(device) ? "wgmma + TMA" : "generic (untuned)");
 }

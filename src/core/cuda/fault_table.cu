@@ -37,17 +37,20 @@ FaultRecord* create_table() {
 }
 
 bool is_ready(FaultRecord& record) {
-  return std::atomic_ref(record.ready).load(std::memory_order_acquire) != 0;
+  return std::atomic_ref(record.written).load(std::memory_order_acquire) != record.taken;
 }
 
+// Frees the record for the next fault. Hold table_mutex.
 FaultRecord take(FaultRecord& record) {
-  const FaultRecord copy = record;
-  std::atomic_ref(record.ready).store(0);
-  std::atomic_ref(record.count).store(0);
+  FaultRecord copy = record;
+  record.counted = copy.count;
+  std::atomic_ref(record.taken).store(copy.written, std::memory_order_release);
+  copy.count -= copy.counted;
   return copy;
 }
 
 std::optional<FaultRecord> take_earliest() {
+  const std::lock_guard lock(table_mutex);
   FaultRecord* records = table.load();
   std::optional<FaultRecord> earliest;
   uint32_t total = 0;
@@ -61,6 +64,12 @@ std::optional<FaultRecord> take_earliest() {
   return earliest;
 }
 
+bool has_fault(uint32_t owner) {
+  FaultRecord* records = table.load(std::memory_order_acquire);
+  return records != nullptr && is_ready(records[slot_of(owner)]) &&
+         records[slot_of(owner)].owner == owner;
+}
+
 }  // namespace
 
 FaultSink fault_sink(const char* op, uint32_t owner) {
@@ -71,17 +80,16 @@ FaultSink fault_sink(const char* op, uint32_t owner) {
   return {records + slot_of(owner), op, owner};
 }
 
-bool has_fault(uint32_t owner) {
-  FaultRecord* records = table.load(std::memory_order_acquire);
-  return records != nullptr && is_ready(records[slot_of(owner)]) &&
-         records[slot_of(owner)].owner == owner;
+void throw_fault_of(uint32_t owner) {
+  if (!has_fault(owner)) return;
+  const std::lock_guard lock(table_mutex);
+  if (has_fault(owner)) throw_fault(take(table.load()[slot_of(owner)]));
 }
-
-void throw_fault_of(uint32_t owner) { throw_fault(take(table.load()[slot_of(owner)])); }
 
 }  // namespace gpu
 
-void check() {
+void check(bool wait) {
+  if (!wait) return gpu::throw_fault_of(0);
   const uint64_t used = gpu::used_devices.load();
   for (int device = 0; device < gpu::kMaxDevices; ++device) {
     if ((used >> device & 1) == 0) continue;
