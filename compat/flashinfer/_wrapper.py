@@ -20,6 +20,8 @@ from ._options import KvCache, Result, check_logits, factor, logit_scale
 Shape = tuple[int, int, int, int | None, int | None]
 
 _LEAST_CAPACITY = 256
+# With these, FlashInfer reads `block_tables`, and engines rewrite it. Others read the CSR table.
+BLOCK_TABLE_BACKENDS = frozenset(("trtllm-gen", "cudnn", "cute-dsl"))
 _PAGED_BUFFERS = (
     "_paged_kv_indptr_buf",
     "_paged_kv_indices_buf",
@@ -30,6 +32,31 @@ _PAGED_BUFFERS = (
 
 def _log_fault(fault: ValueError) -> None:
     logging.getLogger("flashinfer").error("%s", fault)
+
+
+def _is_strict() -> bool:
+    return os.environ.get("OCTAVO_STRICT", "0") not in ("", "0")
+
+
+def _report_other_faults() -> None:
+    """Engines never call `octavo.check`, so a plan speaks for the functions that keep no state."""
+    try:
+        octavo.check(wait=False)
+    except ValueError as fault:
+        if _is_strict() and not torch.cuda.is_current_stream_capturing():
+            raise
+        _log_fault(fault)
+
+
+def _signed(indices: Tensor) -> Tensor:
+    return indices.view(torch.int32) if indices.dtype is torch.uint32 else indices
+
+
+def _check_indices(name: str, tensor: Tensor, size: int | None = None) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must have dtype int32 or int64, got {tensor.dtype}")
+    if tensor.ndim != 1 or size not in (None, len(tensor)):
+        raise ValueError(f"{name} must have shape [{size or '*'}], got {list(tensor.shape)}")
 
 
 class IndexBuffer:
@@ -65,6 +92,7 @@ class Wrapper:
         if kv_layout not in ("NHD", "HND"):
             raise ValueError(f'kv_layout must be "NHD" or "HND", got {kv_layout!r}')
         self.device = float_workspace_buffer.device
+        self._on_gpu = float_workspace_buffer.is_cuda
         self._kv_layout = kv_layout
         self._use_cuda_graph = use_cuda_graph
         self._backend = backend
@@ -79,6 +107,7 @@ class Wrapper:
         self._causal = False
         self._set_logits("NONE", -1, None, None)
         self._attention: octavo.Attention | None = None
+        self._shape: Shape | None = None
         self._cached_q_data_type: torch.dtype | None = None
         # With the capacity of each. Those that were outgrown stay too: a graph may read them.
         self._by_shape: dict[Shape, tuple[int, octavo.Attention]] = {}
@@ -107,6 +136,7 @@ class Wrapper:
         for name, buffer in buffers.items():
             if not isinstance(buffer, Tensor) or buffer.device != self.device or buffer.ndim != 1:
                 raise ValueError(f"{name} must be a vector on {self.device} in CUDA graph mode")
+            _check_indices(name, buffer)
             if batch_size is None:
                 batch_size = self._fixed_batch_size = len(buffer) - 1
             wanted = batch_size + ("indptr" in name)
@@ -114,11 +144,17 @@ class Wrapper:
                 raise ValueError(f"{name} must have {wanted} elements, got {len(buffer)}")
 
     def _attention_for(self, shape: Shape, batch_size: int) -> octavo.Attention:
+        _report_other_faults()
         capacity, attention = self._by_shape.get(shape, (-1, None))
         if attention is not None and batch_size <= capacity:
             return attention
         if not self._use_cuda_graph:
             capacity = max(_LEAST_CAPACITY, 1 << (batch_size - 1).bit_length())
+        elif self._attention is not None and shape != self._shape:
+            raise ValueError(
+                "plan: in graph mode the heads, head size, page size and queries a request must "
+                f"stay {self._shape}, got {shape}"
+            )
         elif batch_size <= self._fixed_batch_size:
             capacity = self._fixed_batch_size
         else:
@@ -138,7 +174,7 @@ class Wrapper:
             layout=self._kv_layout,
             scratch=self._float_workspace_buffer.view(torch.uint8),
             device=self.device,
-            on_fault=None if os.environ.get("OCTAVO_STRICT", "0") not in ("", "0") else _log_fault,
+            on_fault=None if _is_strict() else _log_fault,
         )
         self._by_shape[shape] = capacity, attention
         return attention
@@ -150,13 +186,16 @@ class Wrapper:
             octavo.copy_indices([attributes[name] for name in names[: len(tensors)]], tensors)
         else:
             for index, tensor in enumerate(tensors):
-                attributes[names[index]] = tensor
+                # The caller may overwrite a host tensor before an engine reads the attribute.
+                is_foreign = tensor.is_cpu and self._on_gpu
+                attributes[names[index]] = tensor.clone() if is_foreign else tensor
 
     def _adopt(
         self, attention: octavo.Attention, shape: Shape, batch_size: int, dtype: torch.dtype
     ) -> None:
         """Makes a plan that has succeeded the current one."""
         self._attention = attention
+        self._shape = shape
         self._batch_size = batch_size
         self._num_qo_heads = shape[0]
         self._num_kv_heads = shape[1]
@@ -216,6 +255,18 @@ class PagedWrapper(Wrapper):
     _paged_kv_indptr_buf = IndexBuffer()
     _paged_kv_last_page_len_buf = IndexBuffer()
 
+    def _check_same_table(self, block_tables: Tensor | None) -> None:
+        """A captured run goes on reading the table that it had."""
+        before, now = (
+            None if table is None else (table.data_ptr(), table.stride())
+            for table in (self._block_tables, block_tables)
+        )
+        if before != now:
+            raise ValueError(
+                "plan: in graph mode block_tables must be the same buffer in every plan, or None "
+                "in every plan"
+            )
+
     def _plan_pages(
         self,
         shape: Shape,
@@ -236,6 +287,10 @@ class PagedWrapper(Wrapper):
                 f"plan: indices must fit the graph buffer, which holds {buffer.numel()}, "
                 f"got {indices.numel()}"
             )
+        if self._backend not in BLOCK_TABLE_BACKENDS:
+            block_tables = None
+        if buffer is not None and self._attention is not None:
+            self._check_same_table(block_tables)
         if block_tables is None:
             attention.plan(
                 qo_indptr,
@@ -251,9 +306,13 @@ class PagedWrapper(Wrapper):
                 raise ValueError(
                     f"plan: block_tables must be on {self.device}, got {block_tables.device}"
                 )
+            _check_indices("plan: indptr", indptr, batch_size + 1)
+            _check_indices("plan: indices", indices)
+            _check_indices("plan: last_page_len", last_page_len)
+            block_tables = _signed(block_tables)
             if seq_lens is None:
                 seq_lens = octavo.kv_lengths(indptr, last_page_len.to(indptr.device), shape[3] or 0)
-            attention.plan(qo_indptr, seq_lens.flatten(), block_tables, causal=causal)
+            attention.plan(qo_indptr, _signed(seq_lens).flatten(), block_tables, causal=causal)
             if buffer is None:
                 indices = indices.to(self.device, non_blocking=True)
         tensors = [indptr, indices, last_page_len]

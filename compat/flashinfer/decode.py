@@ -21,7 +21,7 @@ from ._options import (
     refuse,
     refuse_given,
 )
-from ._wrapper import PagedWrapper
+from ._wrapper import BLOCK_TABLE_BACKENDS, PagedWrapper
 
 
 def single_decode_with_kv_cache(
@@ -176,6 +176,14 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
             raise ValueError(
                 f"run: q_len_per_req must be the plan's, {self._q_len_per_req}, got {q_len_per_req}"
             )
+        if self._backend in BLOCK_TABLE_BACKENDS and self._attention is not None:
+            # FlashInfer would read more rows as more queries a request, not as padding.
+            planned = self._batch_size * self._q_len_per_req
+            if len(q) > planned and q_len_per_req is None:
+                raise ValueError(
+                    f"run: q must have the {planned} rows of the plan, got {len(q)}; give "
+                    "q_len_per_req to plan, or to run as well if the other rows are padding"
+                )
         return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse)
 
     run_return_lse = functools.partialmethod(run, return_lse=True)

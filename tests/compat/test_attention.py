@@ -97,19 +97,69 @@ def test_pages_of_one_in_a_cache_without_a_token_axis(device, kind):
     verify(kind, plan(kind, make_wrapper(kind, device), batch), batch)
 
 
-@PAGED_KINDS
-@pytest.mark.parametrize("with_lengths", [False, True])
-def test_block_tables_replace_the_page_ids(device, kind, with_lengths):
-    batch = make_batch(kind, device)
+def _block_tables(batch):
     ids, indptr = batch.indices["page_table"], batch.indices["kv_indptr"]
-    table = torch.nn.utils.rnn.pad_sequence(ids.split(indptr.diff().tolist()), True, -1)
-    ids.fill_(-1)
-    seq_lens = torch.tensor(batch.kv_lens) if with_lengths else None
-    wrapper = plan(kind, make_wrapper(kind, device), batch, block_tables=table, seq_lens=seq_lens)
+    return torch.nn.utils.rnn.pad_sequence(ids.split(indptr.diff().tolist()), True, -1)
+
+
+@PAGED_KINDS
+@pytest.mark.parametrize("lengths", [None, torch.int64, torch.uint32])
+def test_block_tables_replace_the_page_ids(device, kind, lengths):
+    batch = make_batch(kind, device)
+    table = _block_tables(batch)
+    batch.indices["page_table"].fill_(-1)
+    seq_lens = lengths and torch.tensor(batch.kv_lens, dtype=lengths)
+    wrapper = make_wrapper(kind, device, backend="trtllm-gen")
+    plan(kind, wrapper, batch, block_tables=table, seq_lens=seq_lens)
     assert wrapper._block_tables is table
     with pytest.raises(ValueError, match="block_tables must be on"):
         plan(kind, wrapper, batch, block_tables=table.to("meta"))
     verify(kind, wrapper, batch)
+
+
+@PAGED_KINDS
+def test_other_back_ends_read_the_csr_table(device, kind):
+    batch = make_batch(kind, device)
+    stale = _block_tables(batch).fill_(-1)
+    wrapper = plan(kind, make_wrapper(kind, device), batch, block_tables=stale)
+    assert wrapper._block_tables is None
+    verify(kind, wrapper, batch)
+
+
+@PAGED_KINDS
+def test_graph_mode_refuses_a_plan_that_a_replay_would_misread(device, kind):
+    batch = make_batch(kind, device)
+    table = _block_tables(batch)
+    wrapper, _ = graph_wrapper(kind, device, requests=4, pages=40)
+    wrapper._backend = "trtllm-gen"
+    plan(kind, wrapper, batch, block_tables=table)
+    for other in (table.clone(), None):
+        with pytest.raises(ValueError, match="block_tables must be the same buffer"):
+            plan(kind, wrapper, batch, block_tables=other)
+    with pytest.raises(ValueError, match=r"must stay \(8, 2, 128"):
+        plan(kind, wrapper, make_batch(kind, device, heads=(4, 2)), block_tables=table)
+    shorter = make_batch(kind, device, [1, 1, 1, 1])
+    shorter.indices["kv_indptr"] = torch.arange(9, device=device)
+    with pytest.raises(ValueError, match=r"indptr must have shape \[5\], got \[9\]"):
+        plan(kind, wrapper, shorter, block_tables=table, seq_lens=torch.ones(4, dtype=torch.int32))
+    verify(kind, wrapper, batch)
+
+
+def test_extra_rows_are_not_taken_for_padding_where_flashinfer_reads_more_queries(device):
+    batch = make_batch("decode", device, rows=8)
+    wrapper = plan("decode", make_wrapper("decode", device, backend="trtllm-gen"), batch)
+    with pytest.raises(ValueError, match="the 4 rows of the plan, got 8"):
+        wrapper.run(batch.q, batch.kv)
+    batch.expected().check(wrapper.run(batch.q, batch.kv, q_len_per_req=1))
+
+
+@pytest.mark.gpu
+def test_buffers_keep_host_lengths_that_the_caller_overwrites():
+    batch = make_batch("decode", "cuda", host_lengths=True)
+    wrapper = plan("decode", make_wrapper("decode", "cuda"), batch)
+    indptr = batch.indices["kv_indptr"].tolist()
+    batch.indices["kv_indptr"].zero_()
+    assert wrapper._paged_kv_indptr_buf.tolist() == indptr
 
 
 @KINDS
@@ -285,6 +335,17 @@ def test_strict_mode_raises_a_fault(monkeypatch):
     with pytest.raises(ValueError, match=r"request 0.*got -5"):
         plan("decode", wrapper, batch)
     verify("decode", plan("decode", wrapper, batch), batch)
+
+
+@pytest.mark.gpu
+def test_a_plan_logs_the_faults_of_other_functions(caplog):
+    batch = make_batch("decode", "cuda")
+    token = batch.keys[:1]
+    octavo.append_kv(token, token, batch.kv, slots=torch.tensor([-7], device="cuda"))
+    torch.cuda.synchronize()
+    verify("decode", plan("decode", make_wrapper("decode", "cuda"), batch), batch)
+    [(_, level, text)] = caplog.record_tuples
+    assert level == logging.ERROR and "slot" in text and "-7" in text
 
 
 def _unpaged(batch, layout):
