@@ -76,7 +76,8 @@ bool Call::next_is_tensor() const {
 }
 
 Tensor Call::tensor(const char* name) {
-  if (skip_none()) return {};
+  Tensor view;  // The one object returned, so that it is built in place.
+  if (skip_none()) return view;
   const TVMFFIAny& value = next(name);
   const DLTensor* source = as_dlpack(value);
   if (source == nullptr) refuse(name, "be a tensor", value);
@@ -84,10 +85,9 @@ Tensor Call::tensor(const char* name) {
     Checker(op_, {}).fail(name, "have at most " + std::to_string(Tensor::kMaxRank) + " axes",
                           std::to_string(source->ndim));
   }
-  Tensor view{static_cast<char*>(source->data) + source->byte_offset,
-              dtype_of(source->dtype),
-              {},
-              source->ndim};
+  view.data = static_cast<char*>(source->data) + source->byte_offset;
+  view.dtype = dtype_of(source->dtype);
+  view.rank = source->ndim;
   const DLDeviceType place = source->device.device_type;
   if (place == kDLCUDA) {
     view.device = {DeviceType::kCuda, source->device.device_id};
