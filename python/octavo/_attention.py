@@ -8,7 +8,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from ._arguments import KvCache, as_tensor, is_hnd, split_cache
+from ._arguments import KvCache, as_tensor, is_hnd, new_like, split_cache
 from ._native import converted, lib
 
 # Up to here a table travels faster as kernel parameters than through pinned memory.
@@ -209,7 +209,7 @@ class Attention:
         else:
             k, v = split_cache("Attention.run", kv_cache)
         if out is None:
-            out = _new_out("Attention.run", q)
+            out = new_like("Attention.run", "q", q)
         if return_lse and lse is None:
             lse = _new_lse("Attention.run", q)
         self._native_run(
@@ -307,7 +307,7 @@ def attend(
     """
     k, v = split_cache("attend", kv_cache)
     if out is None:
-        out = _new_out("attend", q)
+        out = new_like("attend", "q", q)
     if return_lse and lse is None:
         lse = _new_lse("attend", q)
     if isinstance(page_table, Tensor) and page_table.is_cpu and as_tensor("attend", "q", q).is_cuda:
@@ -346,10 +346,6 @@ def _gpu_index(device: torch.device | str | int) -> int:
     if device.type != "cuda":
         raise ValueError(f"Attention: device must be the CPU or a CUDA GPU, got {device}")
     return torch.cuda.current_device() if device.index is None else device.index
-
-
-def _new_out(op: str, q: Tensor) -> Tensor:
-    return torch.empty_like(as_tensor(op, "q", q), memory_format=torch.contiguous_format)
 
 
 def _new_lse(op: str, q: Tensor) -> Tensor:

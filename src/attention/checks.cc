@@ -93,13 +93,9 @@ void survey_keys(const FaultSink& faults, CheckedBatch& batch) {
   if (visible.page_size == 0 && complete) batch.num_keys = end;
 }
 
-// An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
 Rows rows_of(const Tensor& tensor) {
   if (!tensor.present()) return {};
-  const auto stride = [&](int axis) {
-    return tensor.shape[axis] > 1 ? tensor.strides[axis] * element_bytes(tensor.dtype) : 0;
-  };
-  return {static_cast<char*>(tensor.data), stride(0), stride(1)};
+  return {static_cast<char*>(tensor.data), byte_stride(tensor, 0), byte_stride(tensor, 1)};
 }
 
 void check_queries(const Checker& check, const AttentionSpec& spec, const Needs& needs,

@@ -14,6 +14,11 @@ namespace octavo {
 // In a wanted shape: any length.
 inline constexpr int64_t kAny = -1;
 
+// In bytes. An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
+inline int64_t byte_stride(const Tensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * element_bytes(tensor.dtype) : 0;
+}
+
 std::string shape_text(const Tensor& tensor);
 std::string device_text(Device device);
 

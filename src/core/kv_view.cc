@@ -17,12 +17,9 @@ Tensor canonical(Tensor side, KvLayout layout, bool paged) {
   return side;
 }
 
-// An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
 KvPlane plane_of(const Tensor& side) {
-  const auto stride = [&](int axis) {
-    return side.shape[axis] > 1 ? side.strides[axis] * element_bytes(side.dtype) : 0;
-  };
-  return {static_cast<char*>(side.data), stride(0), stride(1), stride(2)};
+  return {static_cast<char*>(side.data), byte_stride(side, 0), byte_stride(side, 1),
+          byte_stride(side, 2)};
 }
 
 void check_pair(const Checker& check, const Tensor& k, const Tensor& v, bool paged) {

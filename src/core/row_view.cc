@@ -44,8 +44,7 @@ RowView view_rows(const Checker& check, const char* name, const Tensor& tensor) 
   check.dense_last_axis(name, tensor);
   const int bytes = element_bytes(tensor.dtype);
   RowView view{static_cast<char*>(tensor.data), 0, 0, tensor.dtype};
-  // An axis of length 1 may carry any stride; 0 keeps it out of alignment tests.
-  if (tensor.rank > 1 && tensor.shape[0] > 1) view.token_stride = tensor.strides[0] * bytes;
+  if (tensor.rank > 1) view.token_stride = byte_stride(tensor, 0);
   int64_t heads = 1;
   for (int axis = tensor.rank - 2; axis > 0; --axis) {
     if (tensor.shape[axis] == 1) continue;

@@ -11,13 +11,10 @@ namespace {
 constexpr std::initializer_list<DType> kValueTypes{DType::kBFloat16, DType::kFloat16,
                                                    DType::kFloat32};
 
-// Of a tensor that starts [rows, states, heads]. An axis of length 1 gets stride 0, which keeps it
-// out of alignment tests.
+// Of a tensor that starts [rows, states, heads].
 merge::Strided strided(const Tensor& tensor) {
-  const auto stride = [&](int axis) {
-    return tensor.shape[axis] > 1 ? tensor.strides[axis] * element_bytes(tensor.dtype) : 0;
-  };
-  return {static_cast<char*>(tensor.data), stride(0), stride(1), stride(2)};
+  return {static_cast<char*>(tensor.data), byte_stride(tensor, 0), byte_stride(tensor, 1),
+          byte_stride(tensor, 2)};
 }
 
 merge::States one_state(const AttentionState& state) {

@@ -4,11 +4,13 @@
 
 #include <cstdint>
 
+#include "ptx/shared.cuh"
+
 namespace octavo::ptx {
 
 // `local` is the same place in this block.
 __device__ __forceinline__ uint32_t address_in_block(const void* local, [[maybe_unused]] int rank) {
-  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(local));
+  uint32_t address = smem_address(local);
 #if __CUDA_ARCH__ >= 900
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
 #endif

@@ -1,21 +1,22 @@
 // Chooses the kernels of a run.
 #include "attention/backends.h"
 #include "attention/cuda/kernels.h"
+#include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
 
 namespace octavo::attention::cuda {
 namespace {
 
+bool is_aligned(const Rows& rows) {
+  return gpu::all_aligned(16, rows.data, rows.row_stride, rows.head_stride);
+}
+
+bool is_aligned(const KvPlane& plane) {
+  return gpu::all_aligned(16, plane.data, plane.page_stride, plane.token_stride, plane.head_stride);
+}
+
 bool is_aligned(const RunParams& p) {
-  uint64_t bits = 0;
-  for (const Rows& rows : {p.q, p.out}) {
-    bits |= reinterpret_cast<uintptr_t>(rows.data) | rows.row_stride | rows.head_stride;
-  }
-  for (const KvPlane& plane : {p.kv.k, p.kv.v}) {
-    bits |= reinterpret_cast<uintptr_t>(plane.data) | plane.page_stride | plane.token_stride |
-            plane.head_stride;
-  }
-  return bits % 16 == 0;
+  return is_aligned(p.q) && is_aligned(p.out) && is_aligned(p.kv.k) && is_aligned(p.kv.v);
 }
 
 bool is_hopper(int device) { return gpu::facts(device).compute_capability == 90; }
