@@ -1,5 +1,5 @@
-// Memory of float, Half or BFloat16 as vectors of float, for any float tag `d` and any alignment.
-// Conversions match those of core/floats.h. Include after hwy/highway.h.
+// Memory of float, Half, BFloat16 or FP8 as vectors of float, for any float tag `d` and any
+// alignment. Conversions match core/floats.h and core/float8.h. Include after hwy/highway.h.
 #if defined(OCTAVO_SIMD_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef OCTAVO_SIMD_CONVERT_INL_H
 #undef OCTAVO_SIMD_CONVERT_INL_H
@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/float8.h"
 #include "core/floats.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -26,6 +27,50 @@ inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(Tag{}));
 
 // Highway's emulated float16 conversions truncate and lose infinities, so only F16C's are used.
 inline constexpr bool kHasF16C = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+
+namespace detail {
+
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load_one_by_one(D d, const T* from) {
+  float lanes[hn::MaxLanes(D{})];
+  for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = to_float(from[i]);
+  return hn::LoadU(d, lanes);
+}
+
+// Bytes, sign-extended to 16 bits.
+template <class D>
+HWY_INLINE auto load_bytes(D /*d*/, const void* from) {
+  const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>{}, static_cast<const int8_t*>(from));
+  return hn::PromoteTo(hn::Rebind<int16_t, D>{}, bytes);
+}
+
+template <class D, class Bits>
+HWY_INLINE hn::Vec<D> from_half_bits(D d, Bits bits) {
+  return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>{}, bits));
+}
+
+// Rounds to nearest even, saturates at `largest` and keeps NaN, as the GPU's conversion does.
+template <int kMantissaBits, int kBias, class D>
+HWY_INLINE void store_float8(D d, hn::Vec<D> value, float largest, void* to) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  const hn::RebindToSigned<D> di;
+  const hn::Rebind<uint8_t, D> d8;
+  const auto magnitude = hn::Min(hn::Abs(value), hn::Set(d, largest));
+  const auto bits = hn::BitCast(di, magnitude);
+  const auto odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(di, 1));
+  const auto rebias = hn::Set(di, (1 << (kDropped - 1)) - 1 - ((127 - kBias) << 23));
+  const auto normal = hn::ShiftRight<kDropped>(hn::Add(hn::Add(bits, rebias), odd));
+  // Floats near this one are as far apart as the subnormals, so the addition does the rounding.
+  const auto rounder = hn::Set(di, (128 - kBias + kDropped) << 23);
+  const auto subnormal =
+      hn::Sub(hn::BitCast(di, hn::Add(magnitude, hn::BitCast(d, rounder))), rounder);
+  auto code = hn::IfThenElse(hn::Lt(bits, hn::Set(di, (128 - kBias) << 23)), subnormal, normal);
+  code = hn::IfThenElse(hn::RebindMask(di, hn::Eq(value, value)), code, hn::Set(di, 0x7F));
+  const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(di, value)), hn::Set(di, 0x80));
+  hn::StoreU(hn::DemoteTo(d8, hn::Or(code, sign)), d8, static_cast<uint8_t*>(to));
+}
+
+}  // namespace detail
 
 template <class D>
 HWY_INLINE hn::Vec<D> load(D d, const float* from) {
@@ -42,11 +87,32 @@ template <class D>
 HWY_INLINE hn::Vec<D> load(D d, const Half* from) {
   if constexpr (kHasF16C) {
     const auto bits = hn::LoadU(hn::Rebind<uint16_t, D>{}, reinterpret_cast<const uint16_t*>(from));
-    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>{}, bits));
+    return detail::from_half_bits(d, bits);
   } else {
-    float lanes[hn::MaxLanes(D{})];
-    for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = to_float(from[i]);
-    return hn::LoadU(d, lanes);
+    return detail::load_one_by_one(d, from);
+  }
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> load(D d, const Float8E5M2* from) {
+  if constexpr (kHasF16C) {
+    return detail::from_half_bits(d, hn::ShiftLeft<8>(detail::load_bytes(d, from)));
+  } else {
+    return detail::load_one_by_one(d, from);
+  }
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> load(D d, const Float8E4M3* from) {
+  if constexpr (kHasF16C) {
+    const hn::Rebind<int16_t, D> d16;
+    // Bit 14 is a copy of the sign. It must be 0 in a number and 1 in NaN, the only code in which
+    // adding one carries into it.
+    const auto bits = hn::ShiftLeft<7>(detail::load_bytes(d, from));
+    const auto flip = hn::And(hn::Add(bits, hn::Set(d16, 0x80)), hn::Set(d16, 0x4000));
+    return hn::Mul(detail::from_half_bits(d, hn::Xor(bits, flip)), hn::Set(d, 256.0F));
+  } else {
+    return detail::load_one_by_one(d, from);
   }
 }
 
@@ -80,6 +146,16 @@ HWY_INLINE void store(D d, hn::Vec<D> value, Half* to) {
     hn::StoreU(value, d, lanes);
     for (size_t i = 0; i < hn::Lanes(d); ++i) to[i] = from_float<Half>(lanes[i]);
   }
+}
+
+template <class D>
+HWY_INLINE void store(D d, hn::Vec<D> value, Float8E4M3* to) {
+  detail::store_float8<3, 7>(d, value, 448.0F, to);
+}
+
+template <class D>
+HWY_INLINE void store(D d, hn::Vec<D> value, Float8E5M2* to) {
+  detail::store_float8<2, 15>(d, value, 57344.0F, to);
 }
 
 // Reads the first `count` elements, at most a vector, and gives the other lanes `fill`.

@@ -95,6 +95,21 @@ HWY_INLINE hn::Vec<D> exp(D d, hn::Vec<D> x) {
   return detail::exp2_of_parts(d, biased, hn::Mul(rest, log2e));
 }
 
+// tanh x within a relative 1e-6, near 0 too, where a large soft cap puts every logit.
+template <class D>
+HWY_INLINE hn::Vec<D> tanh(D d, hn::Vec<D> x) {
+  const auto one = hn::Set(d, 1.0F);
+  const auto size = hn::Abs(x);
+  const auto decay = exp2(d, hn::Mul(size, hn::Set(d, -2 * kLog2E)));
+  const auto far = hn::CopySignToAbs(hn::Div(hn::Sub(one, decay), hn::Add(one, decay)), x);
+  const auto square = hn::Mul(x, x);
+  auto series = hn::MulAdd(hn::Set(d, 62.0F / 2835), square, hn::Set(d, -17.0F / 315));
+  series = hn::MulAdd(series, square, hn::Set(d, 2.0F / 15));
+  series = hn::MulAdd(series, square, hn::Set(d, -1.0F / 3));
+  const auto near = hn::MulAdd(hn::Mul(series, square), x, x);
+  return hn::IfThenElse(hn::Lt(size, hn::Set(d, 0.35F)), near, far);
+}
+
 template <class D>
 HWY_INLINE float sum_of_lanes(D d, hn::Vec<D> x) {
   return hn::GetLane(hn::SumOfLanes(d, x));

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 #include "core/row_view.h"
 #include "simd/convert-inl.h"
@@ -31,39 +30,13 @@ HWY_INLINE Floats load_weights(const RowView& weights, int64_t column, int64_t c
                                           : load_n(Tag{}, weights.row<T>({}) + column, count);
 }
 
-// Rounds to nearest even, saturates at `largest` and keeps NaN, as the GPU's conversion does.
-template <int kMantissaBits, int kBias>
-HWY_INLINE void store_float8(Floats value, float largest, char* to, int64_t count) {
-  constexpr int kDropped = 23 - kMantissaBits;
-  const Tag d;
-  const hn::RebindToSigned<Tag> di;
-  const hn::Rebind<uint8_t, Tag> d8;
-  const Floats magnitude = hn::Min(hn::Abs(value), hn::Set(d, largest));
-  const auto bits = hn::BitCast(di, magnitude);
-  const auto odd = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(di, 1));
-  const auto rebias = hn::Set(di, (1 << (kDropped - 1)) - 1 - ((127 - kBias) << 23));
-  const auto normal = hn::ShiftRight<kDropped>(hn::Add(hn::Add(bits, rebias), odd));
-  // Floats near this one are as far apart as the subnormals, so the addition does the rounding.
-  const auto rounder = hn::Set(di, (128 - kBias + kDropped) << 23);
-  const auto subnormal =
-      hn::Sub(hn::BitCast(di, hn::Add(magnitude, hn::BitCast(d, rounder))), rounder);
-  auto code = hn::IfThenElse(hn::Lt(bits, hn::Set(di, (128 - kBias) << 23)), subnormal, normal);
-  code = hn::IfThenElse(hn::RebindMask(di, hn::Eq(value, value)), code, hn::Set(di, 0x7F));
-  const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(di, value)), hn::Set(di, 0x80));
-  const auto bytes = hn::DemoteTo(d8, hn::Or(code, sign));
-  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(bytes, d8, reinterpret_cast<uint8_t*>(to));
-  uint8_t part[kLanes];
-  hn::StoreU(bytes, d8, part);
-  std::memcpy(to, part, count);
-}
-
 // Writes up to `count` elements of a row whose `dtype` is that of T, or FP8.
 template <class T>
 HWY_INLINE void store_output(Floats value, DType dtype, char* row, int64_t column, int64_t count) {
   if (dtype == DType::kFloat8E4M3) {
-    store_float8<3, 7>(value, 448.0F, row + column, count);
+    store_n(Tag{}, value, reinterpret_cast<Float8E4M3*>(row) + column, count);
   } else if (dtype == DType::kFloat8E5M2) {
-    store_float8<2, 15>(value, 57344.0F, row + column, count);
+    store_n(Tag{}, value, reinterpret_cast<Float8E5M2*>(row) + column, count);
   } else {
     store_n(Tag{}, value, reinterpret_cast<T*>(row) + column, count);
   }
