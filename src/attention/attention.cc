@@ -45,15 +45,6 @@ struct Site {
   Stream stream;
 };
 
-void refuse_host_lengths(const Checker& check, const CheckedBatch& batch) {
-  const auto& [qo_indptr, kv_indptr, counts] = batch.on_host;
-  if (!qo_indptr && !kv_indptr && !counts) return;
-  const char* name = batch.lengths.kv_lens.present ? "kv_lens" : "last_page_lens";
-  if (kv_indptr) name = "kv_indptr";
-  if (qo_indptr) name = "qo_indptr";
-  check.fail(name, "be on " + device_text(check.device()) + " under graph capture", "cpu");
-}
-
 // On a GPU, call inside a gpu::Scope.
 void start_plan(const Site& site, const CheckedBatch& batch, const AttentionBatch& given) {
   attention::PlanParams params{site.layout.geometry(),
@@ -134,8 +125,8 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
                      Stream stream, std::string* fault) {
   const Checker check("Attention.plan", device_);
   const Layout layout(spec_, device_.type, num_workers_);
-  attention::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
-  const size_t offered = attention::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
+  batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  const size_t offered = batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
   const size_t used =
       facts_.planned ? facts_.scratch_bytes : std::min(offered, layout.scratch_bytes());
   const CheckedBatch checked = attention::check_batch(check, spec_, layout.geometry(), batch, -1);
@@ -143,7 +134,7 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
   const auto scope = enter(device_);
   const bool capturing = device_.is_cuda() && gpu::is_capturing(stream);
   if (capturing) {
-    refuse_host_lengths(check, checked);
+    batch::refuse_host_lengths(check, checked);
   } else {
     try {
       gpu::throw_fault_of(fault_owner_);
@@ -170,8 +161,8 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
   const Checker check("Attention.run", device_);
   if (!facts_.planned) check.fail("plan", "be called first", "no plan");
   const Layout layout(spec_, device_.type, num_workers_);
-  attention::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
-  attention::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
+  batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
   const attention::Needs needs = facts_.captured
                                      ? attention::Needs{-1, -1, 0, facts_.table_rank}
                                      : attention::Needs{facts_.num_rows, facts_.num_keys,
@@ -216,7 +207,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   const Layout layout(spec, device.type, workers_of(device));
   const size_t state_bytes = layout.state_bytes();
   const size_t bytes =
-      attention::check_bytes(check, "scratch", scratch, static_cast<int64_t>(state_bytes));
+      batch::check_bytes(check, "scratch", scratch, static_cast<int64_t>(state_bytes));
   const CheckedBatch checked =
       attention::check_batch(check, spec, layout.geometry(), shared, kv.page_size);
   const attention::Needs needs{checked.num_rows, checked.num_keys, spec.max_requests,
@@ -225,7 +216,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
       attention::check_run(check, spec, layout.geometry(), needs, args, batch.page_table);
 
   const auto scope = enter(device);
-  if (device.is_cuda() && gpu::is_capturing(stream)) refuse_host_lengths(check, checked);
+  if (device.is_cuda() && gpu::is_capturing(stream)) batch::refuse_host_lengths(check, checked);
   const Memory memory{scratch.data, static_cast<char*>(scratch.data) + state_bytes,
                       bytes - state_bytes};
   const Site site{check, layout, memory, 0, stream};

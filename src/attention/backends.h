@@ -15,20 +15,13 @@ void run(const RunParams& params);
 }  // namespace cpu
 
 namespace cuda {
-// Which of a batch's length arrays lie on the host.
-struct OnHost {
-  bool qo_indptr = false;
-  bool kv_indptr = false;
-  bool counts = false;  // kv_lens or last_page_lens.
-};
-
 // Which kinds of work the plan may hold.
 struct Kinds {
   bool decode = true;
   bool prefill = true;
 };
 
-void plan(const PlanParams& params, OnHost on_host, Stream stream);
+void plan(const PlanParams& params, batch::OnHost on_host, Stream stream);
 void run(const RunParams& params, Kinds kinds, Stream stream);
 std::string kernel_names(int device);
 }  // namespace cuda

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "attention/backends.h"
-#include "attention/lengths.h"
 #include "attention/run_params.h"
+#include "batch/checks.h"
 #include "core/checker.h"
 #include "octavo/attention.h"
 
@@ -13,25 +13,16 @@ namespace octavo::attention {
 
 void check_spec(const Checker& check, const AttentionSpec& spec);
 
-// A dense uint8 tensor on the device with at least `min_bytes`. Returns its size.
-int64_t check_bytes(const Checker& check, const char* name, const Tensor& buffer,
-                    int64_t min_bytes);
-
 // The number of requests that the batch's tensors describe.
-int64_t count_requests(const AttentionBatch& batch);
+int64_t count_requests(const AttentionBatch& given);
 
-// A checked batch, and what could be learned from the lengths that lie on the host.
-struct CheckedBatch {
-  Lengths lengths;
-  cuda::OnHost on_host;
+struct CheckedBatch : batch::Checked {
   cuda::Kinds kinds;
-  int64_t num_rows = -1;  // -1: only the device knows.
-  int64_t num_keys = -1;  // Ragged keys named; -1 as above.
 };
 
 // `all_keys` is the length of a single request that names no lengths, or -1 if that is not allowed.
 CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const Geometry& geometry,
-                         const AttentionBatch& batch, int64_t all_keys);
+                         const AttentionBatch& given, int64_t all_keys);
 
 // What a run's tensors must hold for the plan.
 struct Needs {

@@ -9,8 +9,8 @@
 
 #include <cstdint>
 
-#include "attention/lengths.h"
 #include "attention/work.h"
+#include "batch/lengths.h"
 
 namespace octavo::attention {
 
@@ -27,7 +27,7 @@ struct Resources {
 struct PlanParams {
   Geometry geometry;
   Resources resources;
-  Lengths lengths;
+  batch::Lengths lengths;
   PlanView plan;
   FaultSink faults;
   bool causal;
@@ -126,8 +126,8 @@ OCTAVO_HD void drop_overlaps(const Crew& crew, const PlanParams& p) {
 template <class Crew>
 OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
   const Census census = list_requests(crew, p, [&](int i, Request& request) {
-    const Span queries = p.lengths.queries(i, p.faults);
-    const Span keys = p.lengths.keys(i, p.faults);
+    const batch::Span queries = p.lengths.queries(i, p.faults);
+    const batch::Span keys = p.lengths.keys(i, p.faults);
     p.plan.requests[i] = request = {queries.begin, queries.length, keys.begin, keys.length};
     return queries.valid;
   });

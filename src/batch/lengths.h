@@ -4,12 +4,11 @@
 
 #include <cstdint>
 
-#include "attention/work.h"
 #include "core/fault.h"
 #include "core/index_view.h"
 #include "octavo/limits.h"
 
-namespace octavo::attention {
+namespace octavo::batch {
 
 struct Span {
   int begin = 0;
@@ -66,4 +65,11 @@ struct Lengths {
   }
 };
 
-}  // namespace octavo::attention
+// Which of a batch's length arrays lie on the host.
+struct OnHost {
+  bool qo_indptr = false;
+  bool kv_indptr = false;
+  bool counts = false;  // kv_lens or last_page_lens.
+};
+
+}  // namespace octavo::batch
