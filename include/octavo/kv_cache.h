@@ -6,6 +6,7 @@
 #include <span>
 
 #include "octavo/kv_layout.h"
+#include "octavo/quant_scale.h"
 #include "octavo/tensor.h"
 
 namespace octavo {
@@ -25,11 +26,18 @@ struct KvPlaces {
   Tensor kv_indptr;  ///< [requests + 1].
 };
 
-/// Copies `k` and `v`, each [tokens, heads, dim] in the cache's dtype, into `cache`. A token with a
-/// bad index is skipped and reported as a fault. With `num_rows`, one integer on the device, tokens
-/// from there on are skipped.
+/// What keys and values are divided by on their way into a cache. A tensor may hold one scale for
+/// each head.
+struct KvScales {
+  QuantScale k;
+  QuantScale v;
+};
+
+/// Writes `k` and `v`, each [tokens, heads, dim], into `cache`. They have the cache's dtype or, if
+/// that is FP8, float32, float16 or bfloat16. A token with a bad index is skipped and reported as a
+/// fault. With `num_rows`, one integer on the device, tokens from there on are skipped.
 void append_kv(const Tensor& k, const Tensor& v, const KvCache& cache, const KvPlaces& places,
-               const Tensor& num_rows = {}, Stream stream = nullptr);
+               const KvScales& scales = {}, const Tensor& num_rows = {}, Stream stream = nullptr);
 
 /// Writes the request and position of each new token, given that request i owns the tokens from
 /// qo_indptr[i] to qo_indptr[i + 1], which are the last of its kv_lens[i]. A token that no request

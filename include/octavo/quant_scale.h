@@ -9,7 +9,9 @@ namespace octavo {
 /// back. FP8 outputs round to nearest even and saturate at their largest finite value.
 struct QuantScale {
   float value = 1.0F;  ///< Positive and finite.
-  Tensor tensor;       ///< Optional: one float32 on the op's device, which multiplies `value`.
+  /// Optional: one float32 on the op's device, which multiplies `value`. RoPE and the appends also
+  /// take one for each head.
+  Tensor tensor;
 };
 
 }  // namespace octavo

@@ -22,9 +22,14 @@ def append_kv(
     page_table: Tensor | None = None,
     kv_indptr: Tensor | None = None,
     layout: str = "NHD",
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     num_rows: Tensor | None = None,
 ) -> None:
-    """Copy new keys and values, each [tokens, kv_heads, head_dim], into a paged cache.
+    """Write new keys and values, each [tokens, kv_heads, head_dim], into a paged cache.
+
+    They have the cache's dtype. An FP8 cache also takes wider floats, which it rounds to nearest
+    even and saturates.
 
     Give `slots`, or else `batch_indices`, `positions` and a page table. A slot or batch index of -1
     skips the token. So does any other index out of range, which is a fault: see `check`.
@@ -36,6 +41,8 @@ def append_kv(
         batch_indices: The request that owns each token.
         positions: Each token's place in its request's sequence.
         page_table: [requests, pages], or with `kv_indptr` the CSR form, [pages].
+        k_scale, v_scale: Divide what is stored: a number, or float32 on the device with one
+            element or one for each head. Give attention the same.
         num_rows: One integer on the device. Tokens from there on are skipped.
     """
     k_cache, v_cache = split_cache("append_kv", kv_cache)
@@ -50,6 +57,8 @@ def append_kv(
         positions,
         page_table,
         kv_indptr,
+        k_scale,
+        v_scale,
         num_rows,
     )
 

@@ -58,7 +58,8 @@ def rope(
         head_dim: Lets tensors be [tokens, heads * head_dim].
         q_norm, k_norm: The weights, [head_dim], of an `rms_norm` of each head before the turn.
         out: In the dtype of `q` or FP8. (q, k) turns them in place.
-        q_scale, k_scale: Divide the results: a number, or one float32 on the device.
+        q_scale, k_scale: Divide the results: a number, or float32 on the device with one element
+            or one for each head.
         num_rows: One integer on the device. Tokens from there on are left untouched.
     """
     q_out, k_out = as_pair("rope", out)

@@ -133,6 +133,12 @@ bool Call::flag(const char* name) {
   return value.v_int64 != 0;
 }
 
+QuantScale Call::quant_scale(const char* name) {
+  if (skip_none()) return {};
+  if (next_is_tensor()) return {.tensor = tensor(name)};
+  return {.value = static_cast<float>(real(name))};
+}
+
 KvCache Call::kv_cache() {
   return {tensor("k"), tensor("v"), flag("layout") ? KvLayout::kHND : KvLayout::kNHD};
 }

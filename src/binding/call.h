@@ -8,6 +8,7 @@
 #include <string>
 
 #include "octavo/kv_layout.h"
+#include "octavo/quant_scale.h"
 #include "octavo/tensor.h"
 
 namespace octavo::binding {
@@ -23,6 +24,8 @@ class Call {
   int int32(const char* name);
   double real(const char* name);
   bool flag(const char* name);
+  // A number, a tensor or None.
+  QuantScale quant_scale(const char* name);
   // Three arguments: k, v or None, and whether the layout is HND.
   KvCache kv_cache();
 

@@ -13,8 +13,9 @@ OCTAVO_BIND(append_kv, "append_kv") {
   const octavo::KvPlaces places{call.tensor("slots"), call.tensor("batch_indices"),
                                 call.tensor("positions"), call.tensor("page_table"),
                                 call.tensor("kv_indptr")};
+  const octavo::KvScales scales{call.quant_scale("k_scale"), call.quant_scale("v_scale")};
   const Tensor num_rows = call.tensor("num_rows");
-  octavo::append_kv(k, v, cache, places, num_rows, call.stream());
+  octavo::append_kv(k, v, cache, places, scales, num_rows, call.stream());
 }
 
 OCTAVO_BIND(token_positions, "token_positions") {

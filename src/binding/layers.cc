@@ -10,13 +10,6 @@ using octavo::binding::Call;
 
 float real32(Call& call, const char* name) { return static_cast<float>(call.real(name)); }
 
-// A number, a tensor or None.
-octavo::QuantScale quant_scale(Call& call, const char* name) {
-  if (call.skip_none()) return {};
-  if (call.next_is_tensor()) return {.tensor = call.tensor(name)};
-  return {.value = real32(call, name)};
-}
-
 std::optional<int> optional_int(Call& call, const char* name) {
   return call.skip_none() ? std::nullopt : std::optional(call.int32(name));
 }
@@ -29,13 +22,13 @@ octavo::NormArgs norm_args(Call& call) {
           call.tensor("out"),
           real32(call, "eps"),
           real32(call, "weight_offset"),
-          quant_scale(call, "quant_scale"),
+          call.quant_scale("quant_scale"),
           call.tensor("num_rows")};
 }
 
 void activate(Call& call, octavo::Activation activation) {
   const octavo::ActivationArgs args{call.tensor("x"), call.tensor("out"),
-                                    quant_scale(call, "quant_scale"), call.tensor("num_rows")};
+                                    call.quant_scale("quant_scale"), call.tensor("num_rows")};
   octavo::activate_and_mul(activation, args, call.stream());
 }
 
@@ -66,8 +59,8 @@ octavo::RopeArgs rope_args(Call& call) {
           call.tensor("k_norm"),
           real32(call, "eps"),
           real32(call, "weight_offset"),
-          quant_scale(call, "q_scale"),
-          quant_scale(call, "k_scale"),
+          call.quant_scale("q_scale"),
+          call.quant_scale("k_scale"),
           call.tensor("num_rows")};
 }
 
@@ -103,6 +96,6 @@ OCTAVO_BIND(rope_append_kv, "rope_append_kv") {
       call.kv_cache(),
       {call.tensor("slots"), call.tensor("batch_indices"), call.tensor("cache_positions"),
        call.tensor("page_table"), call.tensor("kv_indptr")},
-      quant_scale(call, "v_scale")};
+      call.quant_scale("v_scale")};
   octavo::rope_append_kv(args, append, call.stream());
 }

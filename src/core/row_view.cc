@@ -79,15 +79,23 @@ RowView view_weights(const Checker& check, const char* name, const Tensor& weigh
   return view_rows(check, name, weights);
 }
 
-ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale) {
+ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale, int heads) {
   check_positive(check, name, scale.value);
   if (!scale.tensor.present()) return {1.0F / scale.value};
   check.on_device(name, scale.tensor);
   check.dtype(name, scale.tensor, {DType::kFloat32});
-  if (scale.tensor.numel() != 1) {
-    check.fail(name, "have one element", "shape " + shape_text(scale.tensor));
+  const Tensor& tensor = scale.tensor;
+  const auto* data = static_cast<const float*>(tensor.data);
+  if (tensor.numel() == 1) return {1.0F / scale.value, 0, data};
+  if (tensor.rank != 1 || tensor.shape[0] != heads) {
+    check.fail(name,
+               "have one element" + (heads > 1 ? " or shape [" + std::to_string(heads) + "]" : ""),
+               "shape " + shape_text(tensor));
   }
-  return {1.0F / scale.value, static_cast<const float*>(scale.tensor.data)};
+  if (std::abs(tensor.strides[0]) > INT32_MAX) {
+    check.fail(name, "have a stride below 2^31", std::to_string(tensor.strides[0]));
+  }
+  return {1.0F / scale.value, static_cast<int>(tensor.strides[0]), data};
 }
 
 void check_finite(const Checker& check, const char* name, double value) {

@@ -44,15 +44,17 @@ struct RowView {
 
 struct ScaleView {
   float inverse = 1.0F;
+  int head_stride = 0;  // In floats; 0 when the heads share a scale.
   const float* on_device = nullptr;
 
   // What results are multiplied by.
-  OCTAVO_HD float factor() const {
+  OCTAVO_HD float factor(int head = 0) const {
     if (on_device == nullptr) return inverse;
+    const float scale = on_device[int64_t{head} * head_stride];
 #ifdef __CUDA_ARCH__
-    return __fdividef(inverse, *on_device);  // Exact division would cost a call and its registers.
+    return __fdividef(inverse, scale);  // Exact division would cost a call and its registers.
 #else
-    return inverse / *on_device;
+    return inverse / scale;
 #endif
   }
 };
@@ -67,7 +69,9 @@ RowView view_output_rows(const Checker& check, const char* name, const Tensor& o
 // Checks an optional vector of `width` weights for data of type `dtype`.
 RowView view_weights(const Checker& check, const char* name, const Tensor& weights, DType dtype,
                      int width);
-ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale);
+// Checks a scale whose tensor has one element or, if `heads` is given, one for each.
+ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale,
+                     int heads = 1);
 
 // Checks that `value` is finite, and no less than `low`.
 void check_at_least(const Checker& check, const char* name, double value, double low);

@@ -6,9 +6,16 @@
 #include "octavo/limits.h"
 
 namespace octavo {
+namespace {
+
+bool is_float8(DType dtype) { return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2; }
+
+bool is_given(const QuantScale& scale) { return scale.value != 1.0F || scale.tensor.present(); }
+
+}  // namespace
 
 void append_kv(const Tensor& k, const Tensor& v, const KvCache& cache, const KvPlaces& places,
-               const Tensor& num_rows, Stream stream) {
+               const KvScales& scales, const Tensor& num_rows, Stream stream) {
   const Checker check("append_kv", k.device);
   check.present("k", k);
   const KvView view = kv_cache::view_writable_kv(check, cache);
@@ -17,19 +24,34 @@ void append_kv(const Tensor& k, const Tensor& v, const KvCache& cache, const KvP
                DType::kFloat8E5M2, DType::kUInt8});
   check.range("the number of heads", view.num_heads, 1, limits::kMaxHeads);
   check.range("the head size", view.head_dim, 1, limits::kMaxVectorLength);
-  check.input("k", k, {view.dtype}, {kAny, view.num_heads, view.head_dim});
+  if (is_float8(view.dtype)) {
+    check.dtype("k", k, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, view.dtype});
+  } else {
+    check.dtype("k", k, {view.dtype});
+  }
+  check.input("k", k, {k.dtype}, {kAny, view.num_heads, view.head_dim});
   const int64_t num_tokens = k.shape[0];
-  check.input("v", v, {view.dtype}, {num_tokens, view.num_heads, view.head_dim});
+  check.input("v", v, {k.dtype}, {num_tokens, view.num_heads, view.head_dim});
   check.range("the number of tokens", num_tokens, 0, limits::kMaxQueryVectors);
+  const bool scaled = is_given(scales.k) || is_given(scales.v);
+  if (scaled && element_bytes(k.dtype) == 1) {
+    check.fail("k_scale and v_scale", "be left out when k is already quantised",
+               std::string("k of dtype ") + dtype_name(k.dtype));
+  }
   const KvView tokens = view_kv(check, {k, v}, /*paged=*/false);
+  const int num_heads = static_cast<int>(view.num_heads);
   kv_cache::AppendParams params{
-      .new_k = tokens.k,
-      .new_v = tokens.v,
-      .cache = view,
+      .k = {tokens.k, view.k, view_scale(check, "k_scale", scales.k, num_heads),
+            static_cast<int>(k.shape[2])},
+      .v = {tokens.v, view.v, view_scale(check, "v_scale", scales.v, num_heads),
+            static_cast<int>(v.shape[2])},
       .locator = kv_cache::Locator(check, places, view, num_tokens),
       .num_rows = check.row_count("num_rows", num_rows),
       .num_tokens = num_tokens,
-      .head_bytes = static_cast<int>(view.head_dim) * element_bytes(view.dtype),
+      .num_heads = num_heads,
+      .token_dtype = k.dtype,
+      .cache_dtype = view.dtype,
+      .converts = scaled || k.dtype != view.dtype,
   };
   if (num_tokens == 0) return;
 

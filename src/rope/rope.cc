@@ -49,8 +49,8 @@ class Call {
     Part& keys = p_.parts[rotary::kKeys];
     queries.norm = view_weights(check_, "q_norm", args.q_norm, q.dtype, p_.head_dim);
     keys.norm = view_weights(check_, "k_norm", args.k_norm, q.dtype, p_.head_dim);
-    queries.scale = view_scale(check_, "q_scale", args.q_scale);
-    keys.scale = view_scale(check_, "k_scale", args.k_scale);
+    queries.scale = view_scale(check_, "q_scale", args.q_scale, queries.heads);
+    keys.scale = view_scale(check_, "k_scale", args.k_scale, keys.heads);
     check_at_least(check_, "eps", args.eps, 0);
     check_finite(check_, "weight_offset", args.weight_offset);
     p_.eps = args.eps;
@@ -83,7 +83,7 @@ class Call {
                   std::to_string(cache.num_heads) + " of " + std::to_string(cache.head_dim));
     }
     read_input(rotary::kValues, "v", append.v, keys.heads);
-    values.scale = view_scale(check_, "v_scale", append.v_scale);
+    values.scale = view_scale(check_, "v_scale", append.v_scale, keys.heads);
     keys.out = cache.k;
     values.out = cache.v;
     keys.out_dtype = values.out_dtype = cache.dtype;

@@ -125,6 +125,23 @@ def test_fp8_cache(device, head_dim, cache_dtype):
 
 
 @every_kernel
+@pytest.mark.parametrize("tokens", [6, 1500])  # With many, a GPU thread takes several heads.
+def test_a_scale_for_each_head(device, head_dim, tokens):
+    q, k, v = (random((tokens, heads, head_dim), BF16, device) for heads in (7, 5, 5))
+    q_scale, k_scale, v_scale = (0.01 + torch.rand(n, device=device) for n in (7, 5, 5))
+    cache = poisoned((tokens, 2, 5, head_dim), FLOAT8S[0], device)
+    positions, rotary = torch.arange(tokens, device=device), Rotary(theta=1e4)
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    out = octavo.rope_append_kv(q, k, v, positions, rotary, cache, slots=positions, **scales)
+    for found, scale, (wanted, size) in (
+        (out, q_scale, reference.rope(q, positions, rotary, None)),
+        (cache[:, 0], k_scale, reference.rope(k, positions, rotary, None)),
+        (cache[:, 1], v_scale, (v.double(), v.double().abs())),
+    ):
+        assert_rounded(found, wanted / scale[:, None], size / scale[:, None])
+
+
+@every_kernel
 @pytest.mark.parametrize("csr", [False, True])
 @pytest.mark.parametrize("own_places", [False, True])
 def test_page_tables(device, head_dim, csr, own_places):

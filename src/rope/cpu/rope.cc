@@ -76,16 +76,16 @@ void normalise(const Params& p, const RowView weights, float* head) {
 
 // Writes the head in `scratch`, with its first `turning` channels turned.
 template <class T>
-void write_head(const Params& p, const Part& part, int turning, Scratch& scratch, char* out) {
+void write_head(const Params& p, DType dtype, float scale, int turning, Scratch& scratch,
+                char* out) {
   const sv::Tag d;
   const hn::RebindToSigned<sv::Tag> di;
   const float* head = scratch.head();
   const float* cos = scratch.cos();
   const float* sin = scratch.sin();
-  const DType dtype = part.out_dtype;
   const bool interleaved = p.interleaved;
   const int reach = interleaved ? 1 : turning / 2;
-  const auto factor = hn::Set(d, part.scale.factor());
+  const auto factor = hn::Set(d, scale);
   const auto turn = [&](int64_t column, int64_t count, sv::Floats partner) OCTAVO_SIMD_STEP {
     const auto value = hn::MulAdd(sv::load(d, head + column), sv::load(d, cos + column),
                                   hn::Mul(partner, sv::load(d, sin + column)));
@@ -123,7 +123,8 @@ void turn_tokens(const Params& p, int begin, int end) {
       for (int head = 0; head < part.heads && place.valid(); ++head) {
         sv::convert_row(part.in.row<T>({index, head}), scratch.head(), p.head_dim);
         if (part.norm.data != nullptr) normalise<T>(p, part.norm, scratch.head());
-        write_head<T>(p, part, turning, scratch, part.out.row(place.page, place.offset, head));
+        write_head<T>(p, part.out_dtype, part.scale.factor(head), turning, scratch,
+                      part.out.row(place.page, place.offset, head));
       }
     }
   }

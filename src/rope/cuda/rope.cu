@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, kNorms ? 4 : 7)
     angles[0].find(p, token.position.value, p.interleaved ? offset / 2 : offset);
     angles[1].find(p, token.position.value, p.interleaved ? columns[1] / 2 : offset + N / 2);
   }
-  const float factor = part.scale.factor();
+  float factor = part.scale.factor(group.first_head);
   char* out = part.out.row(token.place.page, token.place.offset, group.first_head);
 
 #pragma unroll 1
@@ -180,6 +180,9 @@ __global__ void __launch_bounds__(kThreads, kNorms ? 4 : 7)
       });
     }
     heads_left -= group.head_step;
+    if (part.scale.head_stride != 0 && heads_left > 0) {
+      factor = part.scale.factor(part.heads - heads_left);
+    }
     out += group.head_step * part.out.head_stride;
   }
   check_requests(p);
@@ -213,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, 4) any_shape(const __grid_constant__
     gpu::load_weights<T>(part.norm, column, weight);
     return value * (gain * (weight[0] + p.weight_offset));
   };
-  const float factor = part.scale.factor();
+  const float factor = part.scale.factor(group.first_head);
   const auto write = [&](int column, float value) {
     const float values[1] = {value * factor};
     gpu::store_output<T>(values, part.out_dtype, out, column);
