@@ -37,6 +37,8 @@ Words words_for(FaultKind kind) {
     case FaultKind::kTableStart: return {"row", "its start in page_table"};
     case FaultKind::kSegmentBits: return {"segment", "its bounds in indptr"};
     case FaultKind::kSegmentBytes: return {"segment", "its bounds in out_indptr"};
+    case FaultKind::kGroupOffset: return {"group", "its bounds in offsets"};
+    case FaultKind::kWeightId: return {"group", "its weight id"};
   }
   return {"item", "its value"};
 }

@@ -34,6 +34,8 @@ enum class FaultKind : uint32_t {
   kTableStart,
   kSegmentBits,
   kSegmentBytes,
+  kGroupOffset,
+  kWeightId,
 };
 
 struct Fault {
