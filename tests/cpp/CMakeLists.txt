@@ -5,5 +5,6 @@ if(OCTAVO_WITH_CUDA)
   target_compile_definitions(octavo_tests PRIVATE OCTAVO_WITH_CUDA=1)
   octavo_add_cuda_sources(octavo_tests
     ${CMAKE_CURRENT_SOURCE_DIR}/ptx_test.cu ${CMAKE_CURRENT_SOURCE_DIR}/sm90/ptx_test.cu)
+  octavo_add_cuda_sources(octavo_tests ${CMAKE_CURRENT_SOURCE_DIR}/widen_test.cu)
 endif()
 gtest_discover_tests(octavo_tests)

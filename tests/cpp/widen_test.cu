@@ -1,0 +1,51 @@
+// Widener and the permutation under it, on every FP8 code.
+#include "core/cuda/widen.cuh"
+
+#include <cmath>
+
+#include "core/float8.h"
+#include "gpu_fixture.cuh"
+
+namespace octavo::testing {
+namespace {
+
+using Widen = GpuTest<0>;
+
+__global__ void extend_kernel(uint32_t* words) { words[0] = ptx::extend_bytes<3, 1>(words[0]); }
+
+TEST_F(Widen, ExtendBytesCopiesTheSigns) {
+  const DeviceArray<uint32_t> words(std::vector<uint32_t>{0x81027304});
+  extend_kernel<<<1, 1>>>(words.data());
+  EXPECT_EQ(words.read()[0], 0x0073FF81U);
+}
+
+template <class T>
+__global__ void widen_kernel(gpu::Widener widener, const uint8_t* codes, T* out) {
+  const uint2 words = reinterpret_cast<const uint2*>(codes)[threadIdx.x];
+  reinterpret_cast<uint4*>(out)[threadIdx.x] = widener.eight<T>(words.x, words.y);
+}
+
+template <class Narrow, class T>
+void expect_exact(DType narrow, DType wide) {
+  std::vector<uint8_t> codes(256);
+  // An odd step gives every code, beside neighbours of either sign.
+  for (int i = 0; i < 256; ++i) codes[i] = static_cast<uint8_t>(77 * i);
+  const DeviceArray<uint8_t> in(codes);
+  const DeviceArray<T> out(256);
+  widen_kernel<<<1, 32>>>(gpu::Widener::between(narrow, wide), in.data(), out.data());
+  const std::vector<T> found = out.read();
+  for (int i = 0; i < 256; ++i) {
+    const float wanted = to_float(Narrow{codes[i]});
+    if (std::isfinite(wanted)) EXPECT_EQ(static_cast<float>(found[i]), wanted) << int{codes[i]};
+  }
+}
+
+TEST_F(Widen, IsExactForEveryFiniteCode) {
+  expect_exact<Float8E4M3, __half>(DType::kFloat8E4M3, DType::kFloat16);
+  expect_exact<Float8E5M2, __half>(DType::kFloat8E5M2, DType::kFloat16);
+  expect_exact<Float8E4M3, __nv_bfloat16>(DType::kFloat8E4M3, DType::kBFloat16);
+  expect_exact<Float8E5M2, __nv_bfloat16>(DType::kFloat8E5M2, DType::kBFloat16);
+}
+
+}  // namespace
+}  // namespace octavo::testing
