@@ -6,11 +6,19 @@ import pytest
 import torch
 
 import octavo
+from octavo._runtime import portable_kernels
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def portable():
+    """Runs the GPU as the least capable of the supported ones."""
+    with portable_kernels():
+        yield
 
 
 @pytest.fixture(autouse=True)

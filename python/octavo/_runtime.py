@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from ._native import lib
 
 
@@ -15,3 +18,13 @@ def check(*, wait: bool = True) -> None:
     keep no state: an `Attention` object's come from its own next plan.
     """
     lib.check(wait)
+
+
+@contextlib.contextmanager
+def portable_kernels() -> Iterator[None]:
+    """OCTAVO_PORTABLE=1 for a while, in every thread. Plan and run on the same side of it."""
+    before = bool(lib.force_portable(True))
+    try:
+        yield
+    finally:
+        lib.force_portable(before)

@@ -1,10 +1,16 @@
 #include "octavo/runtime.h"
 
 #include "binding/call.h"
+#include "core/gpu_switch.h"
 #include "octavo/attention.h"
 #include "octavo/error.h"
 
 OCTAVO_BIND(check, "check") { octavo::check(call.flag("wait")); }
+
+// Gives the setting before, as 0 or 1.
+OCTAVO_BIND(force_portable, "force_portable") {
+  call.give(int64_t{octavo::gpu::force_portable(call.flag("on"))});
+}
 
 // One "key=value" a line.
 OCTAVO_BIND(build_info, "build_info") {

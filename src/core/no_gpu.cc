@@ -1,5 +1,6 @@
 // gpu.h for a CPU-only build.
 #include "core/gpu.h"
+#include "core/gpu_switch.h"
 #include "octavo/error.h"
 #include "octavo/runtime.h"
 
@@ -15,6 +16,8 @@ namespace {
 }  // namespace
 
 const Facts& facts(int /*device*/) { refuse(); }
+bool force_portable(bool /*on*/) { return false; }
+bool is_hopper(int /*device*/) { refuse(); }
 Scope::Scope(Device /*device*/) { refuse(); }
 Scope::~Scope() = default;
 bool is_capturing(Stream /*stream*/) { return false; }

@@ -3,6 +3,7 @@
 #include "attention/cuda/kernels.h"
 #include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/gpu_switch.h"
 
 namespace octavo::attention::cuda {
 namespace {
@@ -19,8 +20,6 @@ bool is_aligned(const RunParams& p) {
   return is_aligned(p.q) && is_aligned(p.out) && is_aligned(p.kv.k) && is_aligned(p.kv.v);
 }
 
-bool is_hopper(int device) { return gpu::facts(device).compute_capability == 90; }
-
 }  // namespace
 
 void run(const RunParams& params, Kinds kinds, Stream stream) {
@@ -31,7 +30,7 @@ void run(const RunParams& params, Kinds kinds, Stream stream) {
   if (decodes) launch_decode(params, stream);
   if (!kinds.prefill) return;
   const Turn turn{!decodes, stream};
-  if (is_hopper(device) && sm90::can_prefill(params)) {
+  if (gpu::is_hopper(device) && sm90::can_prefill(params)) {
     sm90::launch_prefill(params, turn);
   } else {
     launch_generic(params, turn);
@@ -41,7 +40,7 @@ void run(const RunParams& params, Kinds kinds, Stream stream) {
 std::string kernel_names(int device) {
   if (!can_decode(device)) return "generic (untuned)";
   return std::string("decode: mma.sync + cp.async; prefill: ") +
-         (is_hopper(device) ? "wgmma + TMA" : "generic (untuned)");
+         (gpu::is_hopper(device) ? "wgmma + TMA" : "generic (untuned)");
 }
 
 }  // namespace octavo::attention::cuda

@@ -1,11 +1,14 @@
 // Device facts, the current device and kernel launches.
+#include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <mutex>
 #include <string>
 
 #include "core/checker.h"
 #include "core/cuda/driver.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/gpu_switch.h"
 #include "octavo/runtime.h"
 
 namespace octavo {
@@ -20,15 +23,64 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+std::atomic<bool>& is_forced() {
+  static std::atomic<bool> forced = [] {
+    const char* found = std::getenv("OCTAVO_PORTABLE");
+    const std::string value = found != nullptr ? found : "";
+    if (!value.empty() && value != "0" && value != "1") {
+      Checker("octavo", {}).fail("OCTAVO_PORTABLE", "be 0 or 1", value);
+    }
+    return value == "1";
+  }();
+  return forced;
+}
+
+// A GPU as it is, as this build can use it, and under force_portable.
+struct Views {
+  int compute_capability;
+  Facts usable;
+  Facts forced;
+};
+
+Views read_views(int device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  const int capability = 10 * major + attribute(cudaDevAttrComputeCapabilityMinor, device);
+  const int sms = attribute(cudaDevAttrMultiProcessorCount, device);
+  const int smem = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  // A GPU whose family was not built runs the PTX of sm_80, which lacks the later instructions.
+  constexpr std::array kArchs{__CUDA_ARCH_LIST__};
+  const bool built = std::any_of(kArchs.begin(), kArchs.end(), [&](int arch) {
+    return arch / 100 == major && arch / 10 <= capability;
+  });
+  return {
+      capability, {built ? capability : 80, sms, smem}, {80, sms, std::min(smem, kLeastSmemBytes)}};
+}
+
+const Views& views_of(int device) {
+  static std::array<Views, kMaxDevices> table;
+  static std::array<std::atomic<bool>, kMaxDevices> known;
+  static std::mutex mutex;
+  Checker("octavo", {}).range("the GPU index", device, 0, kMaxDevices - 1);
+  if (!known[device].load(std::memory_order_acquire)) {
+    const std::lock_guard lock(mutex);
+    if (!known[device].load(std::memory_order_relaxed)) {
+      table[device] = read_views(device);
+      known[device].store(true, std::memory_order_release);
+    }
+  }
+  return table[device];
+}
+
 // Lifts the limits on shared memory and cluster size, once for each kernel and GPU.
-void prepare(const void* kernel, const Facts& gpu) {
+void prepare(const void* kernel, const Views& views) {
+  const Facts& gpu = views.usable;
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
     throw Error(Error::Kind::kRuntime, "this build of Octavo has kernels for sm_" OCTAVO_CUDA_ARCHS
                                        " but the GPU is sm_" +
-                                           std::to_string(gpu.compute_capability) +
+                                           std::to_string(views.compute_capability) +
                                            "; build it again with OCTAVO_CUDA_ARCHS set");
   }
   check_cuda(status, "loading a kernel");
@@ -51,22 +103,13 @@ void check_cuda(cudaError_t status, const char* what) {
 }
 
 const Facts& facts(int device) {
-  static std::array<Facts, kMaxDevices> table;
-  static std::array<std::atomic<bool>, kMaxDevices> known;
-  static std::mutex mutex;
-  Checker("octavo", {}).range("the GPU index", device, 0, kMaxDevices - 1);
-  if (!known[device].load(std::memory_order_acquire)) {
-    const std::lock_guard lock(mutex);
-    if (!known[device].load(std::memory_order_relaxed)) {
-      table[device] = {10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                           attribute(cudaDevAttrComputeCapabilityMinor, device),
-                       attribute(cudaDevAttrMultiProcessorCount, device),
-                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
-      known[device].store(true, std::memory_order_release);
-    }
-  }
-  return table[device];
+  const Views& views = views_of(device);
+  return is_forced().load(std::memory_order_relaxed) ? views.forced : views.usable;
 }
+
+bool force_portable(bool on) { return is_forced().exchange(on); }
+
+bool is_hopper(int device) { return facts(device).compute_capability == 90; }
 
 Scope::Scope(Device device) {
   int current = 0;
@@ -99,9 +142,14 @@ void launch_kernel(const void* kernel, const Launch& shape, const void* params,
   static const auto kLaunch = OCTAVO_DRIVER_FUNCTION(cuLaunchKernelEx);
   const int device = scoped_device;
   const Facts& gpu = facts(device);
+  if (shape.smem_bytes > gpu.max_smem_bytes) {
+    throw Error(Error::Kind::kRuntime, "a kernel needs " + std::to_string(shape.smem_bytes) +
+                                           " bytes of shared memory, but the GPU has " +
+                                           std::to_string(gpu.max_smem_bytes));
+  }
   const uint64_t bit = uint64_t{1} << device;
   if ((cache.prepared_devices.load(std::memory_order_acquire) & bit) == 0) {
-    prepare(kernel, gpu);
+    prepare(kernel, views_of(device));
     cudaKernel_t handle = nullptr;
     check_cuda(cudaGetKernel(&handle, kernel), "loading a kernel");
     cache.handle.store(handle, std::memory_order_relaxed);
