@@ -1,5 +1,7 @@
 """FlashInfer's Python interface, served by Octavo. It maps arguments and holds no maths."""
 
+from . import jit as jit
+from . import utils as utils
 from ._version import __version__ as __version__
 from .activation import gelu_and_mul as gelu_and_mul
 from .activation import gelu_tanh_and_mul as gelu_tanh_and_mul
@@ -12,6 +14,15 @@ from .decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper as CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
 )
 from .decode import single_decode_with_kv_cache as single_decode_with_kv_cache
+from .fp4_quantization import fp4_quantize as fp4_quantize
+from .fp4_quantization import mxfp8_quantize as mxfp8_quantize
+from .fp4_quantization import nvfp4_block_scale_interleave as nvfp4_block_scale_interleave
+from .fp4_quantization import (
+    nvfp4_quantize_append_paged_kv_cache_with_slot_mapping as nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,  # noqa: E501
+)
+from .fp4_quantization import shuffle_matrix_a as shuffle_matrix_a
+from .fp4_quantization import shuffle_matrix_sf_a as shuffle_matrix_sf_a
+from .fused_moe import trtllm_fp4_block_scale_moe as trtllm_fp4_block_scale_moe
 from .norm import fused_add_rmsnorm as fused_add_rmsnorm
 from .norm import fused_add_rmsnorm_quant as fused_add_rmsnorm_quant
 from .norm import gemma_fused_add_rmsnorm as gemma_fused_add_rmsnorm

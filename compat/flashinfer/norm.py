@@ -7,6 +7,8 @@ from torch import Tensor
 
 import octavo
 
+from ._fork import is_count, shifted
+
 
 def rmsnorm(
     input: Tensor,
@@ -14,9 +16,13 @@ def rmsnorm(
     eps: float = 1e-6,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
+    *,
+    batch_size_tensor: Tensor | None = None,
 ) -> Tensor:
-    """See `octavo.rms_norm`."""
-    return octavo.rms_norm(input, weight, eps=eps, out=out)
+    """See `octavo.rms_norm`. ktransformers puts `batch_size_tensor`, a row count, before `eps`."""
+    if type(eps) is not float and is_count(eps):
+        batch_size_tensor, eps, out = shifted(eps, out, enable_pdl, defaults=(1e-6, None))
+    return octavo.rms_norm(input, weight, eps=eps, out=out, num_rows=batch_size_tensor)
 
 
 def gemma_rmsnorm(
@@ -36,9 +42,18 @@ def fused_add_rmsnorm(
     weight: Tensor,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
+    *,
+    batch_size_tensor: Tensor | None = None,
 ) -> None:
-    """Adds `input` to `residual`, then overwrites `input` with the norm of the sum."""
-    octavo.rms_norm(input, weight, eps=eps, residual=residual, out=input)
+    """Adds `input` to `residual`, then overwrites `input` with the norm of the sum.
+
+    ktransformers puts `batch_size_tensor`, a row count, before `eps`.
+    """
+    if type(eps) is not float and is_count(eps):
+        batch_size_tensor, eps = shifted(eps, enable_pdl, defaults=(1e-6,))
+    octavo.rms_norm(
+        input, weight, eps=eps, residual=residual, out=input, num_rows=batch_size_tensor
+    )
 
 
 def gemma_fused_add_rmsnorm(

@@ -227,7 +227,9 @@ def top_p_renorm_probs(
     return octavo.sampling_probs(probs, from_probs=True, top_p=_share(top_p))
 
 
-def top_k_renorm_probs(probs: Tensor, top_k: Tensor | int) -> Tensor:
+def top_k_renorm_probs(
+    probs: Tensor, top_k: Tensor | int, is_deterministic: bool = False
+) -> Tensor:
     """The result has the dtype of `probs`."""
     out = probs.new_empty(probs.shape)
     return octavo.sampling_probs(probs, from_probs=True, top_k=_integers(top_k), out=out)

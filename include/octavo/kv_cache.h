@@ -41,9 +41,11 @@ void append_kv(const Tensor& k, const Tensor& v, const KvCache& cache, const KvP
 
 /// Writes the request and position of each new token, given that request i owns the tokens from
 /// qo_indptr[i] to qo_indptr[i + 1], which are the last of its kv_lens[i]. A token that no request
-/// owns gets batch index -1 and position 0. Tokens from `num_rows` on are left untouched.
+/// owns gets batch index -1 and position 0. Tokens from `num_rows` on are left untouched, and
+/// requests from `num_requests` on are not read.
 void token_positions(const Tensor& qo_indptr, const Tensor& kv_lens, const Tensor& batch_indices,
-                     const Tensor& positions, const Tensor& num_rows = {}, Stream stream = nullptr);
+                     const Tensor& positions, const Tensor& num_rows = {},
+                     const Tensor& num_requests = {}, Stream stream = nullptr);
 
 /// Writes the tokens of each request in a CSR table to `out`. A request with no pages has none.
 void kv_lengths(const Tensor& kv_indptr, const Tensor& last_page_lens, int64_t page_size,

@@ -45,10 +45,12 @@ def _info_text(facts: dict[str, Any]) -> str:
     for device in facts["devices"]:
         lines += [(device["device"], device["name"]), ("", f"attention: {device['attention']}")]
     lines.append(("features", " ".join(facts["features"])))
-    return "\n".join(
+    wrapped = [
         textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10)
         for label, text in lines
-    )
+    ]
+    # Advice holds commands, which must stay on one line.
+    return "\n".join(wrapped + [f"{'warning':10}{text}" for text in facts["advice"]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ._install import install_advice
 from ._native import lib
 
 # In every build. A name is never removed, and never changes its meaning.
@@ -66,6 +67,7 @@ def info() -> dict[str, Any]:
         "torch": torch.__version__,
         "apache-tvm-ffi": _installed("apache-tvm-ffi"),
         "flashinfer-python": _installed("flashinfer-python"),
+        "advice": install_advice(),
         "devices": devices,
         "features": sorted(features()),
     }

@@ -70,6 +70,7 @@ def token_positions(
     *,
     out: tuple[Tensor | None, Tensor | None] = (None, None),
     num_rows: Tensor | None = None,
+    num_requests: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The batch index and the position of each new token, for `append_kv` and rotary embeddings.
 
@@ -79,11 +80,12 @@ def token_positions(
     Args:
         out: Where to write the two results, int32 or int64 [num_tokens]. By default int32.
         num_rows: One integer on the device. Tokens from there on are left untouched.
+        num_requests: One integer on the device. Requests from there on are not read.
     """
     out = as_pair("token_positions", out)
     batch_indices = _token_indices("batch_indices", out[0], qo_indptr, num_tokens)
     positions = _token_indices("positions", out[1], qo_indptr, num_tokens)
-    lib.token_positions(qo_indptr, kv_lens, batch_indices, positions, num_rows)
+    lib.token_positions(qo_indptr, kv_lens, batch_indices, positions, num_rows, num_requests)
     return batch_indices, positions
 
 

@@ -24,7 +24,9 @@ OCTAVO_BIND(token_positions, "token_positions") {
   const Tensor batch_indices = call.tensor("batch_indices");
   const Tensor positions = call.tensor("positions");
   const Tensor num_rows = call.tensor("num_rows");
-  octavo::token_positions(qo_indptr, kv_lens, batch_indices, positions, num_rows, call.stream());
+  const Tensor num_requests = call.tensor("num_requests");
+  octavo::token_positions(qo_indptr, kv_lens, batch_indices, positions, num_rows, num_requests,
+                          call.stream());
 }
 
 OCTAVO_BIND(kv_lengths, "kv_lengths") {

@@ -39,7 +39,8 @@ void for_each_index(const Checker& check, Function function, Stream stream) {
 }  // namespace
 
 void token_positions(const Tensor& qo_indptr, const Tensor& kv_lens, const Tensor& batch_indices,
-                     const Tensor& positions, const Tensor& num_rows, Stream stream) {
+                     const Tensor& positions, const Tensor& num_rows, const Tensor& num_requests,
+                     Stream stream) {
   const Checker check("token_positions", qo_indptr.device);
   check.present("qo_indptr", qo_indptr);
   kv_cache::TokenPositions function;
@@ -47,6 +48,7 @@ void token_positions(const Tensor& qo_indptr, const Tensor& kv_lens, const Tenso
   check.range("the number of requests", function.kv_lens.size, 0, limits::kMaxRequests);
   function.qo_indptr = check.indices("qo_indptr", qo_indptr, function.kv_lens.size + 1);
   function.num_rows = check.row_count("num_rows", num_rows);
+  function.num_requests = check.row_count("num_requests", num_requests);
   function.batch_indices = index_output(check, "batch_indices", batch_indices);
   function.num_tokens = batch_indices.shape[0];
   check.range("the number of tokens", function.num_tokens, 0, limits::kMaxQueryVectors);

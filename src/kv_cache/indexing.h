@@ -31,6 +31,7 @@ struct TokenPositions {
   IndexView qo_indptr;
   IndexView kv_lens;
   IndexView num_rows;
+  IndexView num_requests;
   IndexOutput batch_indices;
   IndexOutput positions;
   int64_t num_tokens = 0;
@@ -41,9 +42,11 @@ struct TokenPositions {
 
   OCTAVO_HD void operator()(int64_t i) const {
     Fault fault{};
-    if (i < kv_lens.size && !is_sound(i, fault)) faults.report(fault);
+    IndexView offsets = qo_indptr;
+    offsets.size = live_rows(num_requests, kv_lens.size) + 1;
+    if (i < offsets.size - 1 && !is_sound(i, fault)) faults.report(fault);
     if (i >= live_rows(num_rows, num_tokens)) return;
-    const int request = token_owner(qo_indptr, i, [&](int r) { return is_sound(r, fault); });
+    const int request = token_owner(offsets, i, [&](int r) { return is_sound(r, fault); });
     batch_indices.set(i, request);
     positions.set(i, request < 0 ? 0 : kv_lens[request] - (qo_indptr[request + 1] - i));
   }

@@ -1,0 +1,1 @@
+"""Holds no collective: an engine that finds one here stops using its own."""

@@ -1,0 +1,5 @@
+"""A base class that engines derive from as they load."""
+
+
+class CommBackend:
+    """Nothing in Octavo takes one."""
