@@ -21,6 +21,16 @@ struct AttentionSpec {
   int page_size = 0;  ///< 0: keys are ragged, not paged.
   int max_requests = 0;
   int max_query_len = 0;  ///< 0: no bound. A bound of 1 saves a launch.
+  int head_dim_v = 0;     ///< Of values and the output. 0: as `head_dim`.
+  /// Decode context parallelism: this rank holds the positions p with p % dcp_world == dcp_rank of
+  /// every sequence, packed densely.
+  int dcp_world = 1;
+  int dcp_rank = 0;
+  /// A request's bits depend neither on its batch mates, nor on how its prefill was chunked.
+  bool batch_invariant = false;
+  /// A plan finds the requests that begin with the same pages, and runs read those once for each
+  /// group. Page ids must then stay as they are until the next plan.
+  bool share_prefixes = false;
 };
 
 /// The requests of one step. Index tensors are int32 or int64 with any strides, on the host or on
@@ -41,19 +51,52 @@ struct AttentionBatch {
   Tensor last_page_lens;  ///< [requests].
   Tensor page_table;      ///< Only its shape is read when planning.
   bool causal = false;    ///< Aligned bottom-right: the last query sees the last key.
+  int window_left = -1;   ///< Positions before its own that a query sees. -1: all.
+  int chunk_size = 0;     ///< A query sees only its own chunk of this many positions. 0: no chunks.
+  Tensor global_kv_lens;  ///< [requests]: each sequence's length over all ranks, if dcp_world > 1.
+};
+
+/// A multiplier: `value`, times `tensor` if that is present.
+struct AttentionScale {
+  float value = 1.0F;
+  Tensor tensor;  ///< float32 on the device: one element, or [kv_heads].
 };
 
 /// The tensors and options of one layer.
 struct AttentionArgs {
-  Tensor q;  ///< [rows, qo_heads, dim]. Rows beyond the plan's are padding: output 0, LSE -inf.
-  KvCache kv;
-  Tensor page_table;  ///< On the device, shaped as when planning. Ids are read on every run.
-  Tensor out;         ///< As `q`.
-  Tensor lse;         ///< Optional, float32 [rows, qo_heads].
-  std::optional<bool> causal;  ///< Overrides the plan's.
-  std::optional<float> scale;  ///< Multiplies the logits. Default: 1 / sqrt(dim).
-  float out_scale = 1.0F;      ///< Multiplies the output, and leaves the LSE alone.
-  bool lse_base2 = false;      ///< Default: natural log.
+  Tensor q;    ///< [rows, qo_heads, dim]. Rows beyond the plan's are padding: output 0, LSE -inf.
+  KvCache kv;  ///< Of the dtype of `q`, or FP8.
+  Tensor page_table;       ///< On the device, shaped as when planning. Ids are read on every run.
+  Tensor out;              ///< [rows, qo_heads, dim of values].
+  Tensor lse;              ///< Optional, float32 [rows, qo_heads].
+  bool lse_base2 = false;  ///< Default: natural log.
+
+  /// These override the plan's.
+  std::optional<bool> causal;
+  std::optional<int> window_left;
+  std::optional<int> chunk_size;
+
+  std::optional<AttentionScale> scale;  ///< Multiplies the logits. Default: 1 / sqrt(dim).
+  AttentionScale k_scale;               ///< Multiplies the stored keys.
+  AttentionScale v_scale;               ///< Multiplies the stored values.
+  AttentionScale out_scale;             ///< Multiplies the output, and leaves the LSE alone.
+
+  float soft_cap = 0;   ///< If positive, logits become soft_cap * tanh(logit / soft_cap).
+  Tensor sinks;         ///< float32 [qo_heads]: one more logit, which has no value. Rank 0 adds it.
+  Tensor alibi_slopes;  ///< float32 [qo_heads]: adds slope * (key's position - query's).
+
+  /// Hides keys that the options above leave visible. It is bool, or uint8 with 8 entries a byte
+  /// from the lowest bit; true allows. [requests, queries, keys]; or [queries, keys] for one
+  /// request; or flat, with each request's [q_len, kv_len] in turn, starting on a byte.
+  Tensor mask;
+  /// In place of `mask`, for draft trees: [rows, queries] over the positions of the request's own
+  /// queries. Earlier keys stay visible.
+  Tensor draft_mask;
+
+  /// Kernels read and write 16-bit floats. An FP8 `q` is first converted into `wide_q`, and an FP8
+  /// `out` is converted from `wide_out`. They have the same shapes, and may be dirty.
+  Tensor wide_q;
+  Tensor wide_out;
 };
 
 /// Plan once a step, run once a layer. The object is a trivially copyable record that owns nothing:
@@ -102,16 +145,24 @@ class Attention {
   Facts facts_;
 };
 
+/// The fields of AttentionSpec that `attend` cannot take from the tensors.
+struct AttendOptions {
+  int max_query_len = 0;
+  int dcp_world = 1;
+  int dcp_rank = 0;
+  bool batch_invariant = false;
+};
+
 /// Plans and runs in one call and keeps nothing, so lengths on the device may change between graph
-/// replays. Heads and page size come from the tensors, the table from `batch`. `max_query_len` is
-/// as in AttentionSpec. `scratch` may be dirty and must hold at least `Attention::state_bytes()`;
-/// adding `scratch_bytes()` gives full speed.
+/// replays. Heads and page size come from the tensors, the table from `batch`. `scratch` may be
+/// dirty and must hold at least `Attention::state_bytes()`; adding `scratch_bytes()` gives full
+/// speed.
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
-            int max_query_len = 0, Stream stream = nullptr);
+            const AttendOptions& options = {}, Stream stream = nullptr);
 
 /// The scratch with which that call of `attend` runs at full speed.
 size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& args,
-                            int max_query_len = 0);
+                            const AttendOptions& options = {});
 
 /// The kernels that attention uses on `device`, in words.
 std::string attention_kernels(Device device);

@@ -10,10 +10,12 @@ inline constexpr int kMaxRequests = 1 << 16;
 /// Query heads.
 inline constexpr int kMaxHeads = 1 << 10;
 /// Attention head sizes are the multiples of kHeadDimStep up to kMaxHeadDim.
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kHeadDimStep = 8;
 /// Keys of one request, and tokens of one page.
 inline constexpr int kMaxSequenceLength = 1 << 28;
+/// Ranks that share one sequence's keys in attention.
+inline constexpr int kMaxContextRanks = 1 << 10;
 /// Query rows of one attention batch, times its query heads.
 inline constexpr int64_t kMaxQueryVectors = 1 << 30;
 /// Head size when appending to a cache, merging states or applying RoPE.

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
-from ._arguments import KvCache, as_tensor, is_hnd, new_like, split_cache
+from ._arguments import KvCache, as_tensor, is_hnd, split_cache
+from ._attention_options import AttendOptions, RunOptions, Scale, new_output, wide_tensors
 from ._native import converted, lib
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # Up to here a table travels faster as kernel parameters than through pinned memory.
 _ONE_LAUNCH_BYTES = 32000
@@ -22,10 +26,17 @@ class Attention:
     at a time, and must outlive the graphs that captured it.
 
     Args:
+        head_dim_v: The size of a value and of the output, if not `head_dim`.
         page_size: Tokens in a page, or None for ragged keys.
         max_requests: The most requests in one plan.
         max_query_len: The most query rows in one request. A bound of 1 saves a launch.
         layout: The order of the token (N) and head (H) axes of the keys and values.
+        dcp_world, dcp_rank: Decode context parallelism. This rank holds the positions p with
+            p % dcp_world == dcp_rank of every sequence, packed densely.
+        batch_invariant: A request's bits depend neither on its batch mates, nor on how its prefill
+            was chunked, nor on graph capture. Keys are then never split among the SMs.
+        share_prefixes: `plan` finds the requests that begin with the same pages, and `run` reads
+            those once for each group. Page ids must stay as they are until the next `plan`.
         scratch: Dense uint8 on `device`, of any size and content. Objects on one stream may share
             it. By default the object allocates its own. See `attention_scratch_bytes`.
         on_fault: Receives the ValueError that `plan` would raise for a fault in this object's
@@ -38,10 +49,15 @@ class Attention:
         num_qo_heads: int,
         num_kv_heads: int,
         head_dim: int,
+        head_dim_v: int | None = None,
         page_size: int | None = 16,
         max_requests: int,
         max_query_len: int | None = None,
         layout: str = "NHD",
+        dcp_world: int = 1,
+        dcp_rank: int = 0,
+        batch_invariant: bool = False,
+        share_prefixes: bool = False,
         scratch: Tensor | None = None,
         device: torch.device | str | int = "cuda",
         on_fault: Callable[[ValueError], object] | None = None,
@@ -49,7 +65,10 @@ class Attention:
         self._is_hnd = is_hnd("Attention", layout)
         gpu = _gpu_index(device)
         self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-        spec = (num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len, gpu)
+        spec = (
+            *(num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len),
+            *(head_dim_v, dcp_world, dcp_rank, batch_invariant, share_prefixes, gpu),
+        )
         self._record = converted(_bytes(lib.attention_record_bytes(), torch.device("cpu")))
         lib.attention_create(self._record, *spec)
         # Zeros are an empty plan, which a run finds if the first real one has only been captured.
@@ -82,6 +101,9 @@ class Attention:
         kv_indptr: Tensor | None = None,
         last_page_lens: Tensor | None = None,
         causal: bool = False,
+        window_left: int | None = None,
+        chunk_size: int | None = None,
+        global_kv_lens: Tensor | None = None,
     ) -> None:
         """Take the lengths of one step and cut the batch into work.
 
@@ -98,6 +120,11 @@ class Attention:
             qo_indptr: Where each request's rows start in `q`, [requests + 1]; or an int, for that
                 many rows in every request.
             causal: Whether the last query sees the last key, and each earlier one a key fewer.
+            window_left: How many positions before its own a query sees; None or -1 for all. Pages
+                wholly behind every query's window are not read, and their ids may be -1.
+            chunk_size: A query sees only its own chunk of this many positions; None or 0 for all.
+            global_kv_lens: With `dcp_world`, the length of each sequence over all ranks. The other
+                lengths count this rank's keys.
         """
         is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
         if is_copy:
@@ -113,6 +140,9 @@ class Attention:
             kv_indptr,
             last_page_lens,
             causal,
+            window_left,
+            chunk_size,
+            global_kv_lens,
             self._on_fault is not None,
         )
         self._page_table = page_table
@@ -126,14 +156,8 @@ class Attention:
         q: Tensor,
         kv_cache: KvCache,
         *,
-        out: Tensor | None = ...,
-        lse: Tensor | None = ...,
         return_lse: Literal[False] = ...,
-        causal: bool | None = ...,
-        scale: float | None = ...,
-        out_scale: float = ...,
-        lse_base2: bool = ...,
-        page_table: Tensor | None = ...,
+        **options: Unpack[RunOptions],
     ) -> Tensor: ...
 
     @overload
@@ -142,30 +166,13 @@ class Attention:
         q: Tensor,
         kv_cache: KvCache,
         *,
-        out: Tensor | None = ...,
-        lse: Tensor | None = ...,
         return_lse: Literal[True],
-        causal: bool | None = ...,
-        scale: float | None = ...,
-        out_scale: float = ...,
-        lse_base2: bool = ...,
-        page_table: Tensor | None = ...,
+        **options: Unpack[RunOptions],
     ) -> tuple[Tensor, Tensor]: ...
 
     @overload
     def run(
-        self,
-        q: Tensor,
-        kv_cache: KvCache,
-        *,
-        out: Tensor | None = ...,
-        lse: Tensor | None = ...,
-        return_lse: bool,
-        causal: bool | None = ...,
-        scale: float | None = ...,
-        out_scale: float = ...,
-        lse_base2: bool = ...,
-        page_table: Tensor | None = ...,
+        self, q: Tensor, kv_cache: KvCache, *, return_lse: bool, **options: Unpack[RunOptions]
     ) -> Tensor | tuple[Tensor, Tensor]: ...
 
     def run(
@@ -177,8 +184,17 @@ class Attention:
         lse: Tensor | None = None,
         return_lse: bool = False,
         causal: bool | None = None,
-        scale: float | None = None,
-        out_scale: float = 1.0,
+        window_left: int | None = None,
+        chunk_size: int | None = None,
+        scale: Scale | None = None,
+        k_scale: Scale = 1.0,
+        v_scale: Scale = 1.0,
+        out_scale: Scale = 1.0,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        mask: Tensor | None = None,
+        draft_mask: Tensor | None = None,
         lse_base2: bool = False,
         page_table: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
@@ -190,11 +206,22 @@ class Attention:
             kv_cache: A (k, v) pair, each [pages, page_size, kv_heads, head_dim] or, if ragged,
                 [tokens, kv_heads, head_dim]; or one paged tensor with K and V on axis 1. The HND
                 layout swaps the token and head axes.
-            out: Where to write the output, shaped as `q`.
+            out: Where to write the output, [rows, qo_heads, head_dim_v].
             lse: Where to write the log-sum-exp of the scaled logits, float32 [rows, qo_heads].
-            causal: Overrides the plan's.
-            scale: Multiplies the logits, and is positive. By default 1 / sqrt(head_dim).
+            causal, window_left, chunk_size: Override the plan's.
+            scale: Multiplies the logits, and is positive. By default 1 / sqrt(head_dim). Each scale
+                is a float, or float32 on the device with one element or one for each KV head.
+            k_scale, v_scale: Multiply the stored keys and values.
             out_scale: Multiplies the output, and leaves the LSE alone.
+            soft_cap: Logits become soft_cap * tanh(logit / soft_cap).
+            sinks: float32 [qo_heads]. One more logit for each head, which has no value.
+            alibi_slopes: float32 [qo_heads]. Adds slope * (key's position - query's) to the logits.
+            mask: Hides keys that the other options leave visible. It is bool, or uint8 with 8
+                entries a byte from the lowest bit; true allows. [requests, queries, keys]; or
+                [queries, keys] for one request; or flat, with each request's [q_len, kv_len] in
+                turn, starting on a byte.
+            draft_mask: In place of `mask`, for draft trees: [rows, queries] over the positions of
+                the request's own queries. Earlier keys stay visible.
             lse_base2: Gives the LSE in base 2, not e.
             page_table: Overrides the plan's, on the device and shaped alike.
         """
@@ -209,7 +236,7 @@ class Attention:
         else:
             k, v = split_cache("Attention.run", kv_cache)
         if out is None:
-            out = new_like("Attention.run", "q", q)
+            out = new_output("Attention.run", q, k, v)
         if return_lse and lse is None:
             lse = _new_lse("Attention.run", q)
         self._native_run(
@@ -223,10 +250,20 @@ class Attention:
             page_table,
             out,
             lse,
-            causal,
-            scale,
-            out_scale,
             lse_base2,
+            causal,
+            window_left,
+            chunk_size,
+            scale,
+            k_scale,
+            v_scale,
+            out_scale,
+            soft_cap,
+            sinks,
+            alibi_slopes,
+            mask,
+            draft_mask,
+            *wide_tensors(q, k, out),
         )
         return (out, lse) if return_lse and lse is not None else out
 
@@ -239,18 +276,8 @@ def attend(
     kv_lens: Tensor | None = ...,
     page_table: Tensor | None = ...,
     *,
-    kv_indptr: Tensor | None = ...,
-    last_page_lens: Tensor | None = ...,
-    causal: bool = ...,
-    max_query_len: int | None = ...,
-    layout: str = ...,
-    scratch: Tensor | None = ...,
-    out: Tensor | None = ...,
-    lse: Tensor | None = ...,
     return_lse: Literal[False] = ...,
-    scale: float | None = ...,
-    out_scale: float = ...,
-    lse_base2: bool = ...,
+    **options: Unpack[AttendOptions],
 ) -> Tensor: ...
 
 
@@ -262,19 +289,22 @@ def attend(
     kv_lens: Tensor | None = ...,
     page_table: Tensor | None = ...,
     *,
-    kv_indptr: Tensor | None = ...,
-    last_page_lens: Tensor | None = ...,
-    causal: bool = ...,
-    max_query_len: int | None = ...,
-    layout: str = ...,
-    scratch: Tensor | None = ...,
-    out: Tensor | None = ...,
-    lse: Tensor | None = ...,
     return_lse: Literal[True],
-    scale: float | None = ...,
-    out_scale: float = ...,
-    lse_base2: bool = ...,
+    **options: Unpack[AttendOptions],
 ) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def attend(
+    q: Tensor,
+    kv_cache: KvCache,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    *,
+    return_lse: bool,
+    **options: Unpack[AttendOptions],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def attend(
@@ -287,14 +317,27 @@ def attend(
     kv_indptr: Tensor | None = None,
     last_page_lens: Tensor | None = None,
     causal: bool = False,
+    global_kv_lens: Tensor | None = None,
     max_query_len: int | None = None,
     layout: str = "NHD",
+    dcp_world: int = 1,
+    dcp_rank: int = 0,
+    batch_invariant: bool = False,
     scratch: Tensor | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
-    scale: float | None = None,
-    out_scale: float = 1.0,
+    window_left: int | None = None,
+    chunk_size: int | None = None,
+    scale: Scale | None = None,
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
+    out_scale: Scale = 1.0,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    draft_mask: Tensor | None = None,
     lse_base2: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Plan and run in one call, keeping nothing. The arguments are those of `Attention`.
@@ -307,15 +350,18 @@ def attend(
     """
     k, v = split_cache("attend", kv_cache)
     if out is None:
-        out = new_like("attend", "q", q)
+        out = new_output("attend", q, k, v)
     if return_lse and lse is None:
         lse = _new_lse("attend", q)
     if isinstance(page_table, Tensor) and page_table.is_cpu and as_tensor("attend", "q", q).is_cuda:
         page_table = _upload("attend", page_table, q.device)
     arguments = (
-        *(q, k, v, is_hnd("attend", layout), None, out, lse),
-        *(None, scale, out_scale, lse_base2),
-        *(qo_indptr, kv_lens, page_table, kv_indptr, last_page_lens, causal, max_query_len),
+        *(q, k, v, is_hnd("attend", layout), None, out, lse, lse_base2, None, None, None),
+        *(scale, k_scale, v_scale, out_scale, soft_cap, sinks, alibi_slopes, mask, draft_mask),
+        *wide_tensors(q, k, out),
+        *(qo_indptr, kv_lens, page_table, kv_indptr, last_page_lens),
+        *(causal, window_left, chunk_size, global_kv_lens),
+        *(max_query_len, dcp_world, dcp_rank, batch_invariant),
     )
     if scratch is None:
         scratch = _bytes(lib.attend(*arguments, None), q.device)
@@ -328,13 +374,18 @@ def attention_scratch_bytes(
     num_qo_heads: int,
     num_kv_heads: int,
     head_dim: int,
+    head_dim_v: int | None = None,
     max_requests: int,
     max_query_len: int | None = None,
+    share_prefixes: bool = False,
     device: torch.device | str | int = "cuda",
 ) -> int:
     """The scratch with which `Attention` and `attend` run at full speed, whatever the lengths."""
     gpu = _gpu_index(device)
-    spec = (num_qo_heads, num_kv_heads, head_dim, None, max_requests, max_query_len, gpu)
+    spec = (
+        *(num_qo_heads, num_kv_heads, head_dim, 1, max_requests, max_query_len),
+        *(head_dim_v, 1, 0, False, share_prefixes, gpu),
+    )
     return int(lib.attention_state_bytes(*spec) + lib.attention_scratch_bytes(*spec))
 
 

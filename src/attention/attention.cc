@@ -52,7 +52,7 @@ void start_plan(const Site& site, const CheckedBatch& batch, const AttentionBatc
                                batch.lengths,
                                site.layout.view(site.memory.state),
                                {},
-                               given.causal,
+                               batch.mask,
                                given.page_table.rank};
   if (!site.check.device().is_cuda()) {
     HostFaults faults(site.check.op());
@@ -72,14 +72,18 @@ void start_run(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds
   params.decode_partials = site.layout.decode_partials(site.memory.scratch);
   params.prefill_partials =
       site.layout.prefill_partials(site.memory.scratch, site.memory.scratch_bytes);
+  const bool flat_mask = params.custom_mask.form == attention::MaskForm::kFlat;
   if (!site.check.device().is_cuda()) {
     HostFaults faults(site.check.op());
     params.faults = faults.sink();
+    if (flat_mask) attention::cpu::place_masks(params.plan, params.custom_mask.packed);
     attention::cpu::run(params);
     faults.throw_if_any();
   } else if constexpr (gpu::kBuilt) {
     params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
     kinds.prefill &= site.layout.may_prefill();
+    if (flat_mask)
+      attention::cuda::place_masks(params.plan, params.custom_mask.packed, site.stream);
     attention::cuda::run(params, kinds, site.stream);
   }
 }
@@ -89,7 +93,7 @@ std::optional<gpu::Scope> enter(Device device) {
 }
 
 AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const Tensor& q,
-                      const KvView& kv, int max_query_len) {
+                      const KvView& kv, const AttendOptions& options) {
   const auto narrow = [](int64_t value) {
     return static_cast<int>(std::min<int64_t>(value, std::numeric_limits<int>::max()));
   };
@@ -99,7 +103,9 @@ AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const T
   if (paged) check.range("the tokens of a page", kv.page_size, 1, limits::kMaxSequenceLength);
   const AttentionSpec spec{narrow(q.shape[1]), narrow(kv.num_heads),
                            narrow(q.shape[2]), paged ? narrow(kv.page_size) : 0,
-                           narrow(requests),   max_query_len};
+                           narrow(requests),   options.max_query_len,
+                           kv.head_dim_v,      options.dcp_world,
+                           options.dcp_rank,   options.batch_invariant};
   attention::check_spec(check, spec);
   return spec;
 }
@@ -180,13 +186,13 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
 }
 
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
-            int max_query_len, Stream stream) {
+            const AttendOptions& options, Stream stream) {
   const Device device = args.q.device;
   const Checker check("attend", device);
   check.shape("q", args.q, {kAny, kAny, kAny});
   check.absent("the page table of the arguments", args.page_table, "in favour of the batch's");
-  const KvView kv = view_kv(check, args.kv, batch.page_table.present());
-  AttentionSpec spec = spec_of(check, batch, args.q, kv, max_query_len);
+  const KvView kv = view_kv(check, args.kv, batch.page_table.present(), true);
+  AttentionSpec spec = spec_of(check, batch, args.q, kv, options);
 
   AttentionBatch shared = batch;
   if (!batch.qo_indptr.present()) {
@@ -201,7 +207,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
       }
       shared.query_len = spec.max_requests > 0 ? static_cast<int>(rows / requests) : 0;
     }
-    if (max_query_len == 0) spec.max_query_len = std::max(shared.query_len, 1);
+    if (options.max_query_len == 0) spec.max_query_len = std::max(shared.query_len, 1);
   }
 
   const Layout layout(spec, device.type, workers_of(device));
@@ -225,13 +231,12 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
 }
 
 size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& args,
-                            int max_query_len) {
+                            const AttendOptions& options) {
   const Device device = args.q.device;
   const Checker check("attend", device);
   check.shape("q", args.q, {kAny, kAny, kAny});
-  const KvView kv = view_kv(check, args.kv, batch.page_table.present());
-  const Layout layout(spec_of(check, batch, args.q, kv, max_query_len), device.type,
-                      workers_of(device));
+  const KvView kv = view_kv(check, args.kv, batch.page_table.present(), true);
+  const Layout layout(spec_of(check, batch, args.q, kv, options), device.type, workers_of(device));
   return layout.state_bytes() + layout.scratch_bytes();
 }
 

@@ -11,6 +11,7 @@ namespace octavo::attention {
 
 namespace cpu {
 void plan(const PlanParams& params);
+void place_masks(const PlanView& plan, bool packed);
 void run(const RunParams& params);
 }  // namespace cpu
 
@@ -22,6 +23,7 @@ struct Kinds {
 };
 
 void plan(const PlanParams& params, batch::OnHost on_host, Stream stream);
+void place_masks(const PlanView& plan, bool packed, Stream stream);
 void run(const RunParams& params, Kinds kinds, Stream stream);
 std::string kernel_names(int device);
 }  // namespace cuda

@@ -1,10 +1,10 @@
 #include "attention/checks.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <string>
 
+#include "attention/options.h"
 #include "octavo/limits.h"
 
 namespace octavo::attention {
@@ -17,7 +17,16 @@ Rows rows_of(const Tensor& tensor) {
   return {static_cast<char*>(tensor.data), byte_stride(tensor, 0), byte_stride(tensor, 1)};
 }
 
-void check_queries(const Checker& check, const AttentionSpec& spec, const Needs& needs,
+void check_head_dim(const Checker& check, const char* name, int dim) {
+  if (dim <= 0 || dim > limits::kMaxHeadDim || dim % limits::kHeadDimStep != 0) {
+    check.fail(name,
+               "be a multiple of " + std::to_string(limits::kHeadDimStep) + " up to " +
+                   std::to_string(limits::kMaxHeadDim),
+               std::to_string(dim));
+  }
+}
+
+void check_queries(const Checker& check, const Geometry& spec, const Needs& needs,
                    const AttentionArgs& args) {
   const Tensor& q = args.q;
   if (check.device().is_cuda()) check.dtype("q", q, {DType::kBFloat16, DType::kFloat16});
@@ -29,7 +38,7 @@ void check_queries(const Checker& check, const AttentionSpec& spec, const Needs&
     check.fail("q", "have at least the " + std::to_string(needs.num_rows) + " rows of the plan",
                std::to_string(rows));
   }
-  check.output("out", args.out, {q.dtype}, {rows, spec.num_qo_heads, spec.head_dim});
+  check.output("out", args.out, {q.dtype}, {rows, spec.num_qo_heads, spec.head_dim_v});
   if (!args.lse.present()) return;
   check.on_device("lse", args.lse);
   check.dtype("lse", args.lse, {DType::kFloat32});
@@ -40,8 +49,8 @@ void check_queries(const Checker& check, const AttentionSpec& spec, const Needs&
 KvView check_keys(const Checker& check, const AttentionSpec& spec, const Needs& needs,
                   const AttentionArgs& args) {
   const bool paged = spec.page_size != 0;
-  const KvView kv = view_kv(check, args.kv, paged);
-  check.dtype("k", args.kv.k, {args.q.dtype});
+  const KvView kv = view_kv(check, args.kv, paged, true);
+  check.dtype("k", args.kv.k, {args.q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
   const auto expect = [&](int64_t found, int wanted, const char* what) {
     if (found == wanted) return;
     check.fail("k", "have " + std::to_string(wanted) + " " + what,
@@ -50,6 +59,10 @@ KvView check_keys(const Checker& check, const AttentionSpec& spec, const Needs& 
   };
   expect(kv.num_heads, spec.num_kv_heads, "heads");
   expect(kv.head_dim, spec.head_dim, "channels");
+  const int dim_v = spec.head_dim_v != 0 ? spec.head_dim_v : spec.head_dim;
+  if (kv.head_dim_v != dim_v) {
+    check.fail("v", "have " + std::to_string(dim_v) + " channels", std::to_string(kv.head_dim_v));
+  }
   if (paged) expect(kv.page_size, spec.page_size, "tokens a page");
   check.range(paged ? "the pages of k" : "the tokens of k", paged ? kv.num_pages : kv.page_size, 0,
               kMaxOffset);
@@ -70,16 +83,16 @@ void check_spec(const Checker& check, const AttentionSpec& spec) {
                "be a multiple of num_kv_heads, " + std::to_string(spec.num_kv_heads),
                std::to_string(spec.num_qo_heads));
   }
-  if (spec.head_dim <= 0 || spec.head_dim > limits::kMaxHeadDim ||
-      spec.head_dim % limits::kHeadDimStep != 0) {
-    check.fail("head_dim",
-               "be a multiple of " + std::to_string(limits::kHeadDimStep) + " up to " +
-                   std::to_string(limits::kMaxHeadDim),
-               std::to_string(spec.head_dim));
-  }
+  check_head_dim(check, "head_dim", spec.head_dim);
+  if (spec.head_dim_v != 0) check_head_dim(check, "head_dim_v", spec.head_dim_v);
   check.range("page_size", spec.page_size, 0, limits::kMaxSequenceLength);
   check.range("max_requests", spec.max_requests, 0, limits::kMaxRequests);
   check.range("max_query_len", spec.max_query_len, 0, limits::kMaxQueryVectors);
+  check.range("dcp_world", spec.dcp_world, 1, limits::kMaxContextRanks);
+  check.range("dcp_rank", spec.dcp_rank, 0, spec.dcp_world - 1);
+  if (spec.share_prefixes && (spec.batch_invariant || spec.page_size == 0)) {
+    check.fail("share_prefixes", "be off for ragged keys and in batch-invariant mode", "True");
+  }
 }
 
 int64_t count_requests(const AttentionBatch& given) {
@@ -91,8 +104,11 @@ CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const 
   const batch::Bounds bounds{spec.page_size, spec.max_requests, spec.max_query_len,
                              static_cast<int>(limits::kMaxQueryVectors / spec.num_qo_heads),
                              all_keys};
-  CheckedBatch checked{batch::check_lengths(check, batch::tensors_of(given), bounds), {}};
-  const int longest_decode = kDecodeRows / geometry.pack;
+  if (spec.dcp_world > 1) check.present("global_kv_lens", given.global_kv_lens);
+  batch::Tensors tensors = batch::tensors_of(given);
+  tensors.global_kv_lens = &given.global_kv_lens;
+  CheckedBatch checked{batch::check_lengths(check, tensors, bounds), {}, check_mask(check, given)};
+  const int longest_decode = geometry.decode_tokens;
   if (checked.num_rows >= 0) {
     checked.kinds = {checked.longest_query > 0 && checked.shortest_query <= longest_decode,
                      checked.longest_query > longest_decode};
@@ -102,7 +118,7 @@ CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const 
 
 RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geometry& geometry,
                     const Needs& needs, const AttentionArgs& args, const Tensor& page_table) {
-  check_queries(check, spec, needs, args);
+  check_queries(check, geometry, needs, args);
   RunParams params{};
   params.kv = check_keys(check, spec, needs, args);
   if (spec.page_size == 0) {
@@ -119,24 +135,15 @@ RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geome
     params.by_page_size = Divisor(spec.page_size);
   }
 
-  // Kernels take the maximum before scaling, and mask with -inf: both need a positive scale.
-  const float scale = args.scale.value_or(1.0F / std::sqrt(static_cast<float>(spec.head_dim)));
-  params.scale_log2 = scale * kLog2E;
-  if (!std::isnormal(params.scale_log2) || scale < 0) {
-    check.fail("scale", "be positive and finite", std::to_string(scale));
-  }
-  if (!std::isfinite(args.out_scale)) {
-    check.fail("out_scale", "be finite", std::to_string(args.out_scale));
-  }
   params.geometry = geometry;
   params.q = rows_of(args.q);
   params.out = rows_of(args.out);
   params.lse = rows_of(args.lse);
   params.by_pack = Divisor(geometry.pack);
   params.num_rows = static_cast<int>(args.q.shape[0]);
-  params.causal = args.causal ? static_cast<int>(*args.causal) : -1;
-  params.out_scale = args.out_scale;
-  params.lse_scale = args.lse_base2 ? 1.0F : kLn2;
+  params.dtype = args.q.dtype;
+  params.batch_invariant = spec.batch_invariant;
+  check_options(check, needs, args, params);
   return params;
 }
 

@@ -9,12 +9,18 @@ constexpr size_t kAlignment = 128;
 constexpr int kPrefillSlotsPerWorker = 3;
 // A CPU thread runs a whole team. Several for each let fast threads take over from slow ones.
 constexpr int kTeamsPerThread = 4;
+constexpr int kTileDims[][2] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}, {512, 512}};
 
 Geometry geometry_of(const AttentionSpec& spec) {
   Geometry geometry{};
   geometry.num_qo_heads = spec.num_qo_heads;
   geometry.head_dim = spec.head_dim;
-  geometry.tile_dim = round_up(spec.head_dim, 64);
+  geometry.head_dim_v = spec.head_dim_v != 0 ? spec.head_dim_v : spec.head_dim;
+  for (const auto& [dim, dim_v] : kTileDims) {
+    geometry.tile_dim = dim;
+    geometry.tile_dim_v = dim_v;
+    if (geometry.head_dim <= dim && geometry.head_dim_v <= dim_v) break;
+  }
   geometry.page_size = spec.page_size;
   geometry.group = spec.num_qo_heads / spec.num_kv_heads;
   geometry.pack = ceil_div(geometry.group, ceil_div(geometry.group, kDecodeRows));
@@ -22,7 +28,12 @@ Geometry geometry_of(const AttentionSpec& spec) {
   geometry.num_packs = spec.num_kv_heads * geometry.packs_per_kv_head;
   geometry.team_size = kMaxTeamSize;
   while (geometry.num_packs % geometry.team_size != 0) --geometry.team_size;
-  geometry.tile_tokens = kPrefillRows / geometry.pack;
+  // A token may be decoded in one chunking and prefilled in another, so one kernel must do both.
+  geometry.decode_tokens = spec.batch_invariant ? 0 : kDecodeRows / geometry.pack;
+  geometry.prefill_rows = geometry.tile_dim_v > 256 ? kPrefillRows / 2 : kPrefillRows;
+  geometry.tile_tokens = geometry.prefill_rows / geometry.pack;
+  geometry.dcp_world = Divisor(spec.dcp_world);
+  geometry.dcp_rank = spec.dcp_rank;
   return geometry;
 }
 
@@ -56,9 +67,9 @@ Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers)
       num_workers_(num_workers),
       num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1)
                                              : num_workers * kTeamsPerThread),
-      max_prefill_slots_(spec.max_query_len > 0 && geometry_.is_decode(spec.max_query_len)
-                             ? 0
-                             : kPrefillSlotsPerWorker * num_workers),
+      may_prefill_(spec.max_query_len == 0 || !geometry_.is_decode(spec.max_query_len)),
+      max_prefill_slots_(
+          may_prefill_ && !spec.batch_invariant ? kPrefillSlotsPerWorker * num_workers : 0),
       on_gpu_(device == DeviceType::kCuda) {}
 
 PlanView Layout::carve(Carver& carver) const {
@@ -72,9 +83,10 @@ PlanView Layout::carve(Carver& carver) const {
           carver.take<PrefillEntry>(requests),
           carver.take<uint32_t>(teams * geometry_.team_size),
           carver.take<uint32_t>(size_t{kCountersPerItem} * max_prefill_slots_),
+          carver.take<int64_t>(requests),
           carver.take<Pending>(requests),
           carver.take<Pending>(requests),
-          carver.take<int32_t>(3 * requests + 2)};
+          carver.take<int32_t>(4 * requests + 2)};
 }
 
 size_t Layout::state_bytes() const {
@@ -93,7 +105,7 @@ size_t Layout::team_bytes() const {
 }
 
 size_t Layout::prefill_slot_bytes() const {
-  return sizeof(float) * geometry_.partial_floats(kPrefillRows);
+  return sizeof(float) * geometry_.partial_floats(geometry_.prefill_rows);
 }
 
 size_t Layout::scratch_bytes() const {

@@ -18,7 +18,7 @@ class Layout {
   const Geometry& geometry() const { return geometry_; }
   int num_teams() const { return num_teams_; }
   // Whether the spec lets any request be a prefill.
-  bool may_prefill() const { return max_prefill_slots_ > 0; }
+  bool may_prefill() const { return may_prefill_; }
 
   size_t state_bytes() const;
   PlanView view(void* state) const;
@@ -38,6 +38,7 @@ class Layout {
   int max_requests_;
   int num_workers_;
   int num_teams_;
+  bool may_prefill_;
   int max_prefill_slots_;
   bool on_gpu_;
 };

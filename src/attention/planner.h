@@ -30,7 +30,7 @@ struct PlanParams {
   batch::Lengths lengths;
   PlanView plan;
   FaultSink faults;
-  bool causal;
+  Mask mask;
   int table_rank;  // 1: CSR; 2: dense.
 };
 
@@ -79,6 +79,21 @@ struct Load {
   }
 };
 
+// The keys that a request's rows read under the planned mask.
+OCTAVO_HD int keys_read(const PlanParams& p, const Request& request) {
+  if (!p.mask.is_local()) return request.kv_len - request.shared_keys;
+  return keys_of_tokens(p.geometry, p.mask, request, 0, request.q_len - 1).size();
+}
+
+// The most that one of its prefill tiles reads, or a little more.
+OCTAVO_HD int keys_of_a_tile(const PlanParams& p, const Request& request) {
+  const int keys = keys_read(p, request);
+  if (!p.mask.is_local()) return keys;
+  int reach = p.mask.causal != 0 ? p.mask.window_left : kNoWindow;
+  if (p.mask.chunk_size != 0) reach = min_of(reach, p.mask.chunk_size);
+  return min_of(keys, p.geometry.keys_before(reach + p.geometry.tile_tokens));
+}
+
 // Lists the requests of each kind. read(i, request) fills one in, and returns false if it has bad
 // offsets.
 template <class Crew, class Read>
@@ -91,16 +106,17 @@ OCTAVO_HD Census list_requests(const Crew& crew, const PlanParams& p, const Read
     if (request.q_len == 0) return one;
     if (p.geometry.is_decode(request.q_len)) {
       one.decodes = 1;
-      one.decode_cost = ceil_div(request.kv_len, kDecodeKeys) + kSegmentCost;
+      one.decode_cost = ceil_div(keys_read(p, request), kDecodeKeys) + kSegmentCost;
     } else {
       one.prefills = 1;
-      one.longest_prefill = request.kv_len;
+      one.longest_prefill = keys_of_a_tile(p, request);
     }
     return one;
   };
   const auto list = [&](int i, const Census& one, const Census& before) {
     if (one.decodes != 0) p.plan.pending_decodes[before.decodes] = {request, before.decode_cost, i};
-    if (one.prefills != 0) p.plan.pending_prefills[before.prefills] = {request, request.kv_len, i};
+    if (one.prefills != 0)
+      p.plan.pending_prefills[before.prefills] = {request, one.longest_prefill, i};
   };
   return crew.scan(p.lengths.num_requests, count, list);
 }
@@ -128,7 +144,9 @@ OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
   const Census census = list_requests(crew, p, [&](int i, Request& request) {
     const batch::Span queries = p.lengths.queries(i, p.faults);
     const batch::Span keys = p.lengths.keys(i, p.faults);
-    p.plan.requests[i] = request = {queries.begin, queries.length, keys.begin, keys.length};
+    const int position = p.lengths.global_length(i, keys.length, p.faults) - queries.length;
+    p.plan.requests[i] =
+        request = {queries.begin, queries.length, keys.begin, keys.length, position, 0};
     return queries.valid;
   });
   if (census.dropped == 0) return census;
@@ -178,10 +196,10 @@ class DecodeLine {
     return {start, cost, team_at(start + kShortestPart), team_at(start + cost - kShortestPart)};
   }
 
-  // The key at which `team` takes over from the one before it.
-  OCTAVO_HD int first_key(const Unit& unit, int team) const {
-    const int64_t tiles = unit.cost - kSegmentCost;
-    return static_cast<int>(quotient((team * run_ - unit.start) * tiles, unit.cost)) * kDecodeKeys;
+  // The share of the keys at which `team` takes over from the one before it.
+  OCTAVO_HD float first_share(const Unit& unit, int team) const {
+    return static_cast<float>(static_cast<int>(team * run_ - unit.start)) /
+           static_cast<float>(static_cast<int>(unit.cost));
   }
 
  private:
@@ -217,15 +235,19 @@ OCTAVO_HD void cut_decodes(const Crew& crew, const PlanParams& p, const Census& 
     leave_idle(team_before + 1, unit.first_team);
     if (team_after < 0) leave_idle(unit.last_team + 1, p.resources.num_teams);
     for (int team = unit.first_team; team <= unit.last_team; ++team) {
-      const Segment segment{
-          request,
-          index,
-          u % line.units_per_request() * p.geometry.team_size,
-          team == unit.first_team ? 0 : line.first_key(unit, team),
-          team == unit.last_team ? request.kv_len : line.first_key(unit, team + 1),
-          unit.first_team,
-          unit.last_team - unit.first_team + 1,
-          team == team_after ? u + team + 1 : -1};
+      Segment segment{request,
+                      index,
+                      u % line.units_per_request() * p.geometry.team_size,
+                      team == unit.first_team ? 0 : line.first_share(unit, team),
+                      team == unit.last_team ? 1 : line.first_share(unit, team + 1),
+                      unit.first_team,
+                      unit.last_team - unit.first_team + 1,
+                      team == team_after ? u + team + 1 : -1,
+                      0,
+                      0};
+      const KeyRange keys = segment_keys(p.geometry, {}, segment);
+      segment.key_begin = keys.begin;
+      segment.key_end = keys.end;
       (team == team_before ? p.plan.segments[u + team] : p.plan.first_segments[team]) = segment;
     }
   });
@@ -235,11 +257,14 @@ OCTAVO_HD int splits_of(int kv_len, int chunk) { return max_of(ceil_div(kv_len, 
 
 // The work of a request whose keys are cut into pieces of at most `chunk`.
 OCTAVO_HD Load load_of(const PlanParams& p, const Request& request, int chunk) {
-  const int splits = splits_of(request.kv_len, chunk);
+  const int longest = keys_of_a_tile(p, request);
+  const int splits = splits_of(longest, chunk);
   const int64_t items =
       int64_t{ceil_div(request.q_len, p.geometry.tile_tokens)} * p.geometry.num_packs * splits;
-  const int hidden = p.causal ? min_of(request.q_len, request.kv_len) / 2 : 0;
-  const int keys = (request.kv_len - hidden + kPrefillKeys / 2) / splits;
+  const int hidden = p.mask.causal != 0 && longest == request.kv_len
+                         ? min_of(p.geometry.keys_before(request.q_len), longest) / 2
+                         : 0;
+  const int keys = (longest - hidden + kPrefillKeys / 2) / splits;
   const int overhead = kItemCost + (splits > 1 ? kSplitCost + kMergeCost : 0);
   return {items, splits > 1 ? items : 0, static_cast<double>(items) * (keys + overhead)};
 }
@@ -277,7 +302,8 @@ OCTAVO_HD int choose_chunk(const Crew& crew, const PlanParams& p, const Census& 
 }
 
 OCTAVO_HD int section_packs_of(const Geometry& geometry, int kv_len) {
-  const int64_t head_bytes = max_of<int64_t>(int64_t{kv_len} * geometry.head_dim * 4, 1);
+  const int64_t head_bytes =
+      max_of<int64_t>(int64_t{kv_len} * (geometry.head_dim + geometry.head_dim_v) * 2, 1);
   const int64_t fitting = max_of<int64_t>(kSectionBytes / head_bytes, 1);
   auto packs =
       static_cast<int>(min_of<int64_t>(fitting * geometry.packs_per_kv_head, geometry.num_packs));
@@ -310,14 +336,25 @@ OCTAVO_HD int cut_prefills(const Crew& crew, const PlanParams& p, const Census& 
                          index,
                          static_cast<int>(before.items),
                          ceil_div(request.q_len, p.geometry.tile_tokens),
-                         splits_of(request.kv_len, chunk),
+                         splits_of(keys_of_a_tile(p, request), chunk),
                          static_cast<int>(before.slots),
-                         section_packs_of(p.geometry, request.kv_len)};
+                         section_packs_of(p.geometry, keys_read(p, request))};
   };
   return static_cast<int>(crew.scan(census.prefills, one, write).items);
 }
 
 }  // namespace planning
+
+// Where each request's entries start in a flat mask.
+template <class Crew>
+OCTAVO_HD void place_masks(const Crew& crew, const PlanView& plan, bool packed) {
+  const auto entries = [&](int i) {
+    const int64_t count = int64_t{plan.requests[i].q_len} * plan.requests[i].kv_len;
+    return packed ? round_up<int64_t>(count, 8) : count;
+  };
+  crew.scan(plan.header->num_requests, entries,
+            [&](int i, int64_t, int64_t before) { plan.mask_starts[i] = before; });
+}
 
 template <class Crew>
 OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
@@ -353,8 +390,9 @@ OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
   if (census.decodes > 0) cut_decodes(crew, p, census, teams);
 
   crew.for_each(1, [&](int) {
-    *p.plan.header = {p.lengths.num_requests, census.num_rows, census.dropped, p.causal ? 1 : 0,
-                      p.table_rank,           census.prefills, num_items,      0};
+    *p.plan.header = {
+        p.lengths.num_requests, census.num_rows, census.dropped,  p.mask.causal, p.mask.window_left,
+        p.mask.chunk_size,      p.table_rank,    census.prefills, num_items,     0};
   });
 }
 

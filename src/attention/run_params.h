@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "attention/logits.h"
 #include "attention/work.h"
 #include "core/fault.h"
 #include "core/kv_view.h"
@@ -20,13 +21,16 @@ struct Rows {
   }
 };
 
+// In RunParams::mask: whatever the plan says.
+inline constexpr int kAsPlanned = -1;
+
 struct RunParams {
   Geometry geometry;
   PlanView plan;
   Rows q;
   Rows out;
-  Rows lse;  // data is null when it is not wanted.
-  KvView kv;
+  Rows lse;   // data is null when it is not wanted.
+  KvView kv;  // Its dtype is `dtype`, or FP8.
   // One row of the page table.
   struct {
     const void* data;
@@ -44,14 +48,85 @@ struct RunParams {
   FaultSink faults;
   int num_rows;  // Of q.
   int num_teams;
-  int causal;        // -1: as planned.
-  float scale_log2;  // Positive. Softmax runs in base 2.
-  float out_scale;
-  float lse_scale;  // From base 2 to the caller's.
+  Mask mask;         // Read it through mask_in_force.
+  float scale_log2;  // The part that the host knows. Read it through logit_scale.
+  float out_scale;   // Likewise, through output_scale or finish.
+  float lse_scale;   // From base 2 to the caller's.
+  DType dtype;       // Of q and out: 16-bit, or on the CPU float32.
+  // A row's bits must not depend on the other rows of its tile, on which of its key tiles need
+  // masking, or on key tiles that it does not see. All work is then prefill, and none is split.
+  bool batch_invariant;
+  bool general_logits;   // There is a soft cap, ALiBi or a custom mask.
+  bool has_head_values;  // There are sinks, or scales in device memory.
+
+  float soft_cap;              // In natural units; 0: none.
+  HeadValues logit_scales[2];  // For each KV head.
+  HeadValues out_scales[2];    // For each KV head.
+  HeadValues sinks;            // For each query head, in natural units.
+  HeadValues alibi_slopes;     // Likewise.
+  CustomMask custom_mask;
 
   OCTAVO_HD bool is_paged() const { return geometry.page_size != 0; }
+
+  OCTAVO_HD Mask mask_in_force(const PlanHeader& header) const {
+    return {mask.causal == kAsPlanned ? header.causal : mask.causal,
+            mask.window_left == kAsPlanned ? header.window_left : mask.window_left,
+            mask.chunk_size == kAsPlanned ? header.chunk_size : mask.chunk_size, mask.skips_shared};
+  }
+  // Superseded by mask_in_force.
   OCTAVO_HD bool is_causal(const PlanHeader& header) const {
-    return (causal < 0 ? header.causal : causal) != 0;
+    return mask_in_force(header).causal != 0;
+  }
+
+  // What multiplies a product to give a plain logit in base 2. It is positive, so a kernel may take
+  // the maximum, and mask with -inf, before scaling.
+  OCTAVO_HD float logit_scale(int kv_head) const {
+    if (!has_head_values) return scale_log2;
+    const float scale =
+        scale_log2 * logit_scales[0].at(kv_head, 1) * logit_scales[1].at(kv_head, 1);
+    if (!(scale >= 0)) faults.report({FaultKind::kScaleSign, kv_head, -1, 0, 1});
+    return scale >= 0x1p-126F ? scale : 0x1p-126F;
+  }
+  OCTAVO_HD LogitScale general_scale(int kv_head) const {
+    const float cap = soft_cap * kLog2E;
+    return {cap == 0 ? logit_scale(kv_head) : logit_scale(kv_head) / cap, cap};
+  }
+  OCTAVO_HD Bias bias(const Request& request, int token, int head) const {
+    return {alibi_slopes.at(head, 0) * kLog2E, request.position + token};
+  }
+
+  // For a token below tokens_present. A mask too small for the request is a fault, and allows all.
+  OCTAVO_HD MaskRow mask_row(const Request& request, int request_index, int token) const {
+    const CustomMask& m = custom_mask;
+    if (m.form == MaskForm::kNone) return {};
+    MaskRow row{0, 1, 0};
+    int64_t columns = request.kv_len;
+    bool has_row = true;
+    if (m.form == MaskForm::kFlat) {
+      row.origin = plan.mask_starts[request_index] + token * columns;
+      columns = plan.mask_starts[request_index] + request.q_len * columns;
+    } else if (m.form == MaskForm::kDense) {
+      row.origin = request_index * m.request_step + token * m.row_step;
+      has_row = request_index < m.requests && token < m.rows;
+    } else {
+      row = {(request.q_begin + token) * m.row_step + geometry.dcp_rank - request.position,
+             geometry.dcp_world.value(), geometry.keys_before(request.position)};
+      columns =
+          max_of(request.q_len, geometry.position_of(request.kv_len - 1) + 1 - request.position);
+    }
+    const bool fits =
+        faults.expect(FaultKind::kMaskSize, request_index, columns, 0, has_row ? m.columns : 0);
+    return fits ? row : MaskRow{};
+  }
+
+  OCTAVO_HD float output_scale(int kv_head) const {
+    if (!has_head_values) return out_scale;
+    return out_scale * out_scales[0].at(kv_head, 1) * out_scales[1].at(kv_head, 1);
+  }
+  // Once for each query vector that exists, after its last merge. It adds the sink and the scales.
+  OCTAVO_HD Finish finish(int kv_head, int head, float lse_log2) const {
+    const Finish plain{output_scale(kv_head), lse_log2};
+    return sinks.data == nullptr ? plain : join_sink(plain, sinks.at(head, 0) * kLog2E);
   }
 
   // The query tokens of a request that q really has.

@@ -1,86 +1,50 @@
 // A plan's contents: the work that planner.h writes and that every back end's run reads.
 //
-// Query heads that share a KV head are taken in packs of up to 16. A tile's rows interleave a
-// pack's heads, row = token * pack + head, so that its keys are read once for all of them.
-//
 // Decode work: requests whose rows fit one 16-row tile. Their keys are laid end to end and cut into
 //   equal runs, one for each team. A team's members take neighbouring packs over the same keys, so
 //   that together they read whole pages.
-// Prefill work: all other requests, as items of 128 rows that workers draw from a counter, longest
+// Prefill work: all other requests, as tiles of rows that workers draw from a counter, longest
 //   first.
 // Work that is split along the keys leaves partial results in scratch. They are merged in the order
 // of their keys, so the bits do not depend on timing.
+//
+// A run may change the mask, so work names a share of the keys in force and not the keys
+// themselves.
 #pragma once
 
 #include <cstdint>
 
-#include "core/portable.h"
+#include "attention/mask.h"
 
 namespace octavo::attention {
 
-inline constexpr int kDecodeRows = 16;
-inline constexpr int kDecodeKeys = 16;  // Segments are cut at multiples of this.
-inline constexpr int kPrefillRows = 128;
-inline constexpr int kPrefillKeys = 128;  // Splits are cut at multiples of this.
 inline constexpr int kCountersPerItem = kPrefillRows / 16;
-inline constexpr int kMaxTeamSize = 8;
-
-// The query heads [first_head, first_head + num_heads) of one KV head.
-struct Pack {
-  int kv_head;
-  int first_head;
-  int num_heads;
-};
-
-struct Geometry {
-  int num_qo_heads;
-  int head_dim;
-  int tile_dim;   // head_dim, rounded up to a size that kernels are built for.
-  int page_size;  // 0: ragged.
-  int group;      // Query heads for each KV head.
-  int pack;       // A KV head's last pack may have fewer heads; their rows idle.
-  int packs_per_kv_head;
-  int num_packs;
-  int team_size;    // Divides num_packs.
-  int tile_tokens;  // Query tokens in a prefill tile.
-
-  OCTAVO_HD bool is_decode(int q_len) const { return q_len <= kDecodeRows / pack; }
-
-  OCTAVO_HD Pack pack_at(int index) const {
-    if (packs_per_kv_head == 1) return {index, index * group, group};
-    const int kv_head = index / packs_per_kv_head;
-    const int offset = (index - kv_head * packs_per_kv_head) * pack;
-    return {kv_head, kv_head * group + offset, min_of(pack, group - offset)};
-  }
-
-  // Floats in one partial result: [rows, tile_dim] of output, then one LSE a row.
-  OCTAVO_HD int64_t partial_floats(int rows) const { return int64_t{rows} * (tile_dim + 1); }
-};
-
-// The checked snapshot of a request's lengths.
-struct alignas(16) Request {
-  int q_begin;
-  int q_len;
-  int kv_begin;  // Its first token (ragged), its first entry of a CSR table, or 0 (dense table).
-  int kv_len;
-
-  // How many keys its query `token` sees.
-  OCTAVO_HD int visible_keys(int token, bool causal) const {
-    return causal ? clamp_to(kv_len - q_len + token + 1, 0, kv_len) : kv_len;
-  }
-};
 
 // One team's share of the keys of one request and `team_size` packs.
 struct alignas(16) Segment {
   Request request;
   int request_index;
   int first_pack;
-  int key_begin;
-  int key_end;
+  float share_begin;  // From 0 to 1; see segment_keys.
+  float share_end;
   int first_team;  // The teams [first_team, first_team + parts) share this request and packs.
   int parts;       // 0: the team has no work.
   int next;        // The team's next segment in PlanView::segments, or -1.
+  int key_begin;   // Superseded by segment_keys.
+  int key_end;
 };
+
+// The keys of a segment under the mask in force. May be empty.
+OCTAVO_HD KeyRange segment_keys(const Geometry& geometry, const Mask& mask,
+                                const Segment& segment) {
+  const Request& request = segment.request;
+  const KeyRange all = keys_of_tokens(geometry, mask, request, 0, request.q_len - 1);
+  const auto tiles = static_cast<float>(ceil_div<uint32_t>(all.size(), kDecodeKeys));
+  const auto cut = [&](float share) {
+    return min_of(all.begin + static_cast<int>(share * tiles) * kDecodeKeys, all.end);
+  };
+  return {cut(segment.share_begin), cut(segment.share_end)};
+}
 
 // Where the partial result of `part` lies. Only a team's first and last segments can be split, and
 // part 0 is always a last one, so two slots for each member are enough.
@@ -116,6 +80,8 @@ struct PlanHeader {
   int num_rows;  // Later rows are padding.
   int has_gaps;  // A request was dropped for bad offsets, so earlier rows may have no owner too.
   int causal;
+  int window_left;
+  int chunk_size;
   int table_rank;
   int num_entries;
   int num_items;
@@ -123,9 +89,9 @@ struct PlanHeader {
 };
 
 // The planner's note of a request that it has yet to cut.
-struct alignas(16) Pending {
+struct Pending {
   Request request;
-  int64_t key;  // Decode: the cost of the requests before it. Prefill: its KV length.
+  int64_t key;  // Decode: the cost of the requests before it. Prefill: the most keys of a tile.
   int request_index;
 };
 
@@ -140,6 +106,7 @@ struct PlanView {
   // member. Prefill: first_slot * kCountersPerItem + the index of the 16 rows.
   uint32_t* decode_counters;
   uint32_t* prefill_counters;
+  int64_t* mask_starts;  // Each request's first entry of a flat mask. A run with one writes them.
   Pending* pending_decodes;
   Pending* pending_prefills;
   int32_t* staging;  // Host lengths too long to travel as one kernel's parameters.
@@ -176,19 +143,24 @@ OCTAVO_HD PrefillItem prefill_item(const Geometry& geometry, const PrefillEntry*
           entry.first_slot + (pack * entry.q_tiles + tile) * entry.splits};
 }
 
-struct KeyRange {
-  int begin;
-  int end;
-};
-
-// The keys of an item under the mask in force, which need not be the planned one. May be empty.
-OCTAVO_HD KeyRange prefill_keys(const Geometry& geometry, const PrefillItem& item, bool causal) {
+// The keys of an item under the mask in force. May be empty. Only the first split's begin and the
+// last one's end are not multiples of kPrefillKeys.
+OCTAVO_HD KeyRange prefill_keys(const Geometry& geometry, const Mask& mask,
+                                const PrefillItem& item) {
   const int last_token = min_of(item.first_token + geometry.tile_tokens, item.request.q_len) - 1;
-  const int keys = item.request.visible_keys(last_token, causal);
-  if (item.splits == 1) return {0, keys};
-  const int tiles = ceil_div(keys, kPrefillKeys);
-  const auto cut = [&](int split) { return tiles * split / item.splits * kPrefillKeys; };
-  return {cut(item.split), min_of(cut(item.split + 1), keys)};
+  const KeyRange all = keys_of_tokens(geometry, mask, item.request, item.first_token, last_token);
+  if (item.splits == 1) return all;
+  const int first = all.begin / kPrefillKeys;
+  const int tiles = ceil_div(all.end, kPrefillKeys) - first;
+  const auto cut = [&](int split) {
+    return clamp_to((first + tiles * split / item.splits) * kPrefillKeys, all.begin, all.end);
+  };
+  return {cut(item.split), cut(item.split + 1)};
+}
+
+// Superseded by the form that takes a Mask.
+OCTAVO_HD KeyRange prefill_keys(const Geometry& geometry, const PrefillItem& item, bool causal) {
+  return prefill_keys(geometry, Mask{causal ? 1 : 0}, item);
 }
 
 }  // namespace octavo::attention

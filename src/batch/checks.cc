@@ -109,6 +109,9 @@ Checked check_lengths(const Checker& check, const Tensors& batch, const Bounds& 
   lengths.kv_indptr = optional_indices(check, "kv_indptr", batch.kv_indptr, n + 1);
   lengths.kv_lens = optional_indices(check, "kv_lens", batch.kv_lens, n);
   lengths.last_page_lens = optional_indices(check, "last_page_lens", batch.last_page_lens, n);
+  const Tensor* global = batch.global_kv_lens;
+  if (global != nullptr)
+    lengths.global_kv_lens = optional_indices(check, "global_kv_lens", *global, n);
   lengths.num_requests = static_cast<int>(n);
   lengths.max_rows = bounds.max_rows;
   lengths.max_query_len = bounds.max_query_len > 0 ? bounds.max_query_len : lengths.max_rows;
@@ -127,18 +130,22 @@ Checked check_lengths(const Checker& check, const Tensors& batch, const Bounds& 
   }
 
   checked.on_host = {lies_on_host(batch.qo_indptr), lies_on_host(batch.kv_indptr),
-                     lies_on_host(batch.kv_lens) || lies_on_host(batch.last_page_lens)};
+                     lies_on_host(batch.kv_lens) || lies_on_host(batch.last_page_lens),
+                     global != nullptr && lies_on_host(*global)};
   HostFaults faults(check.op());
   survey_queries(faults.sink(), checked);
   survey_keys(faults.sink(), checked);
+  for (int i = 0; checked.on_host.global_kv_lens && i < n; ++i)
+    lengths.global_length(i, 0, faults.sink());
   faults.throw_if_any();
   return checked;
 }
 
 void refuse_host_lengths(const Checker& check, const Checked& batch) {
-  const auto& [qo_indptr, kv_indptr, counts] = batch.on_host;
-  if (!qo_indptr && !kv_indptr && !counts) return;
+  const auto& [qo_indptr, kv_indptr, counts, global_kv_lens] = batch.on_host;
+  if (!qo_indptr && !kv_indptr && !counts && !global_kv_lens) return;
   const char* name = batch.lengths.kv_lens.present ? "kv_lens" : "last_page_lens";
+  if (global_kv_lens) name = "global_kv_lens";
   if (kv_indptr) name = "kv_indptr";
   if (qo_indptr) name = "qo_indptr";
   check.fail(name, "be on " + device_text(check.device()) + " under graph capture", "cpu");

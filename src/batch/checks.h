@@ -16,6 +16,7 @@ struct Tensors {
   const Tensor& kv_indptr;
   const Tensor& last_page_lens;
   const Tensor& page_table;
+  const Tensor* global_kv_lens = nullptr;
 };
 
 template <class Batch>

@@ -21,6 +21,7 @@ struct Lengths {
   IndexView kv_indptr;
   IndexView kv_lens;
   IndexView last_page_lens;
+  IndexView global_kv_lens;
   int num_requests = 0;
   int query_len = 0;  // Of every request, when qo_indptr is absent.
   int kv_len = 0;     // Of the one request, when nothing else names it.
@@ -63,6 +64,15 @@ struct Lengths {
     if (!faults.expect(FaultKind::kKvLength, i, length, 0, longest)) return {};
     return {static_cast<int>(begin), static_cast<int>(length), true};
   }
+
+  // The length of the whole sequence, of which this rank holds `kv_len` keys.
+  OCTAVO_HD int global_length(int i, int kv_len, const FaultSink& faults) const {
+    if (!global_kv_lens.present) return kv_len;
+    const int64_t length = global_kv_lens[i];
+    const bool valid =
+        faults.expect(FaultKind::kGlobalLength, i, length, 0, limits::kMaxSequenceLength);
+    return valid ? static_cast<int>(length) : 0;
+  }
 };
 
 // Which of a batch's length arrays lie on the host.
@@ -70,6 +80,7 @@ struct OnHost {
   bool qo_indptr = false;
   bool kv_indptr = false;
   bool counts = false;  // kv_lens or last_page_lens.
+  bool global_kv_lens = false;
 };
 
 }  // namespace octavo::batch

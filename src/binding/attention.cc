@@ -43,10 +43,17 @@ int read_optional_size(Call& call, const char* op, const char* name) {
 }
 
 Attention read_attention(Call& call) {
-  const AttentionSpec spec{
-      call.int32("num_qo_heads"), call.int32("num_kv_heads"),
-      call.int32("head_dim"),     read_optional_size(call, "Attention", "page_size"),
-      call.int32("max_requests"), read_optional_size(call, "Attention", "max_query_len")};
+  const AttentionSpec spec{call.int32("num_qo_heads"),
+                           call.int32("num_kv_heads"),
+                           call.int32("head_dim"),
+                           read_optional_size(call, "Attention", "page_size"),
+                           call.int32("max_requests"),
+                           read_optional_size(call, "Attention", "max_query_len"),
+                           read_optional_size(call, "Attention", "head_dim_v"),
+                           call.int32("dcp_world"),
+                           call.int32("dcp_rank"),
+                           call.flag("batch_invariant"),
+                           call.flag("share_prefixes")};
   const int gpu = call.int32("device");
   return {spec, gpu < 0 ? Device{} : Device{DeviceType::kCuda, gpu}};
 }
@@ -58,6 +65,14 @@ void read_keys(Call& call, AttentionBatch& batch) {
   batch.kv_indptr = call.tensor("kv_indptr");
   batch.last_page_lens = call.tensor("last_page_lens");
   batch.causal = call.flag("causal");
+  if (!call.skip_none()) batch.window_left = call.int32("window_left");
+  if (!call.skip_none()) batch.chunk_size = call.int32("chunk_size");
+  batch.global_kv_lens = call.tensor("global_kv_lens");
+}
+
+AttentionScale read_scale(Call& call, const char* name) {
+  if (call.next_is_tensor()) return {1, call.tensor(name)};
+  return {static_cast<float>(call.real(name)), {}};
 }
 
 AttentionArgs read_args(Call& call) {
@@ -66,10 +81,21 @@ AttentionArgs read_args(Call& call) {
           call.tensor("page_table"),
           call.tensor("out"),
           call.tensor("lse"),
+          call.flag("lse_base2"),
           call.skip_none() ? std::nullopt : std::optional(call.flag("causal")),
-          call.skip_none() ? std::nullopt : std::optional(static_cast<float>(call.real("scale"))),
-          static_cast<float>(call.real("out_scale")),
-          call.flag("lse_base2")};
+          call.skip_none() ? std::nullopt : std::optional(call.int32("window_left")),
+          call.skip_none() ? std::nullopt : std::optional(call.int32("chunk_size")),
+          call.skip_none() ? std::nullopt : std::optional(read_scale(call, "scale")),
+          read_scale(call, "k_scale"),
+          read_scale(call, "v_scale"),
+          read_scale(call, "out_scale"),
+          call.skip_none() ? 0 : static_cast<float>(call.real("soft_cap")),
+          call.tensor("sinks"),
+          call.tensor("alibi_slopes"),
+          call.tensor("mask"),
+          call.tensor("draft_mask"),
+          call.tensor("wide_q"),
+          call.tensor("wide_out")};
 }
 
 }  // namespace
@@ -124,13 +150,15 @@ OCTAVO_BIND(attend, "attend") {
         call.skip_none() ? AttentionBatch::kEqualShares : call.int32("qo_indptr, if not a tensor,");
   }
   read_keys(call, batch);
-  const int max_query_len = read_optional_size(call, "attend", "max_query_len");
+  const AttendOptions options{read_optional_size(call, "attend", "max_query_len"),
+                              call.int32("dcp_world"), call.int32("dcp_rank"),
+                              call.flag("batch_invariant")};
   // Without scratch, the answer is how much to bring.
   if (call.skip_none()) {
-    return call.give(static_cast<int64_t>(attend_scratch_bytes(batch, args, max_query_len)));
+    return call.give(static_cast<int64_t>(attend_scratch_bytes(batch, args, options)));
   }
   const Tensor scratch = call.tensor("scratch");
-  attend(batch, args, scratch, max_query_len, call.stream());
+  attend(batch, args, scratch, options, call.stream());
 }
 
 }  // namespace octavo::binding

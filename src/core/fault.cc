@@ -20,6 +20,9 @@ Words words_for(FaultKind kind) {
     case FaultKind::kKvOffset: return {"request", "its offset in kv_indptr"};
     case FaultKind::kKvLength: return {"request", "its KV length"};
     case FaultKind::kLastPageLength: return {"request", "the length of its last page"};
+    case FaultKind::kGlobalLength: return {"request", "its global KV length"};
+    case FaultKind::kMaskSize: return {"request", "the entries that it needs of the mask"};
+    case FaultKind::kScaleSign: return {"KV head", "the sign of its logit scale"};
     case FaultKind::kTableRank: return {"request", "the axes of page_table, as planned,"};
     case FaultKind::kTableIndex: return {"request", "its place in page_table"};
     case FaultKind::kPageId: return {"request", "each page id"};

@@ -30,9 +30,11 @@ struct KvView {
   int64_t num_heads = 0;
   int64_t head_dim = 0;
   DType dtype = DType::kOther;
+  int head_dim_v = 0;
 };
 
 // Checks device, rank, strides and that K and V agree. The caller checks the dtype and the sizes.
-KvView view_kv(const Checker& check, const KvCache& cache, bool paged);
+KvView view_kv(const Checker& check, const KvCache& cache, bool paged,
+               bool widths_may_differ = false);
 
 }  // namespace octavo

@@ -28,7 +28,7 @@ class Plan {
                 {},
                 layout_.view(state_.data()),
                 {&faults_, "plan"},
-                true} {
+                {1}} {
     batch::Lengths& lengths = params_.lengths;
     lengths.num_requests = static_cast<int>(kv_lens.size());
     lengths.qo_indptr = {qo_indptr.data(), lengths.num_requests + 1, 1, false, true};

@@ -26,4 +26,8 @@ struct SerialCrew {
 
 void plan(const PlanParams& params) { make_plan(SerialCrew{}, params); }
 
+void place_masks(const PlanView& plan, bool packed) {
+  attention::place_masks(SerialCrew{}, plan, packed);
+}
+
 }  // namespace octavo::attention::cpu

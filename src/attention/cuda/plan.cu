@@ -37,7 +37,23 @@ __global__ void __launch_bounds__(kThreads, 1)
   make_plan(batch::BlockCrew{}, params);
 }
 
+struct MaskArgs {
+  PlanView plan;
+  bool packed;
+};
+
+__global__ void __launch_bounds__(kThreads, 1)
+    place_masks_kernel(const __grid_constant__ MaskArgs args) {
+  ptx::release_next_grid();
+  ptx::wait_for_prior_grid();
+  attention::place_masks(batch::BlockCrew{}, args.plan, args.packed);
+}
+
 }  // namespace
+
+void place_masks(const PlanView& plan, bool packed, Stream stream) {
+  gpu::launch<place_masks_kernel>({1, kThreads, 0, stream}, MaskArgs{plan, packed});
+}
 
 void plan(const PlanParams& params, batch::OnHost on_host, Stream stream) {
   const batch::HostLengths host(params.lengths, on_host);

@@ -23,6 +23,12 @@ bool is_aligned(const RunParams& p) {
 }  // namespace
 
 void run(const RunParams& params, Kinds kinds, Stream stream) {
+  const Geometry& g = params.geometry;
+  if (params.general_logits || params.has_head_values || params.kv.dtype != params.dtype ||
+      g.tile_dim > 128 || g.head_dim_v != g.head_dim || g.dcp_world.value() > 1 ||
+      params.batch_invariant) {
+    throw Error(Error::Kind::kValue, "attention: the GPU kernels do not take these options");
+  }
   const int device = gpu::current_device();
   if (!is_aligned(params) || !can_decode(device)) return launch_generic(params, {true, stream});
   // With no work of either kind, the decode kernel still fills the padding.

@@ -19,6 +19,7 @@ struct Starts {
   int qo_indptr = -1;
   int kv_indptr = -1;
   int counts = -1;
+  int global_kv_lens = -1;
 };
 
 // The arrays that lie on the host, end to end as int32.
@@ -35,7 +36,7 @@ class HostLengths {
  private:
   int add(const IndexView& array);
 
-  IndexView arrays_[3];
+  IndexView arrays_[4];
   int num_arrays_ = 0;
   int size_ = 0;
   Starts starts_;
@@ -48,7 +49,7 @@ struct Carried {
   const int32_t* staged;  // Where the values lie if they did not fit.
   int32_t values[kValues];
 
-  // `staging` has room for 3 * requests + 2 values.
+  // `staging` has room for 3 * requests + 2 values, and for the global lengths if any.
   void load(const HostLengths& host, int32_t* staging, Stream stream) {
     starts = host.starts();
     staged = host.size() > kValues ? staging : nullptr;
@@ -66,6 +67,7 @@ struct Carried {
     point(lengths.kv_indptr, starts.kv_indptr);
     point(lengths.kv_lens, starts.counts);
     point(lengths.last_page_lens, starts.counts);
+    point(lengths.global_kv_lens, starts.global_kv_lens);
   }
 };
 
