@@ -118,7 +118,7 @@ BAD_TENSORS = [
     ("q", lambda q: q[0], ValueError, "q must have shape"),
     ("q", _every_other, ValueError, "q must have a last stride of 1, got 2"),
     ("q", lambda q: None, TypeError, "q must be a tensor"),
-    ("kv_cache", _both(torch.Tensor.half), TypeError, "k must have dtype bfloat16, got float16"),
+    ("kv_cache", _both(torch.Tensor.half), TypeError, "k must have dtype bfloat16, .*, got float16"),
     ("kv_cache", _both(lambda t: t[..., :64]), ValueError, "k must have 128 channels, got 64"),
     ("kv_cache", _both(_every_other), ValueError, "k must have a last stride of 1"),
     ("kv_cache", _both(lambda t: t[None]), ValueError, "k must have 4 axes"),
