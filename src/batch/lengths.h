@@ -30,7 +30,8 @@ struct Lengths {
   int max_kv_offset = 0;  // Entries in a row of the page table, or ragged tokens.
   int page_size = 0;
 
-  OCTAVO_HD Span queries(int i, const FaultSink& faults) const {
+  template <class Faults>
+  OCTAVO_HD Span queries(int i, const Faults& faults) const {
     if (!qo_indptr.present) return {i * query_len, query_len, true};
     const int64_t begin = qo_indptr[i];
     const int64_t end = qo_indptr[i + 1];
@@ -41,7 +42,8 @@ struct Lengths {
   }
 
   // Checks what is present, so the host can leave out the arrays that lie on the device.
-  OCTAVO_HD Span keys(int i, const FaultSink& faults) const {
+  template <class Faults>
+  OCTAVO_HD Span keys(int i, const Faults& faults) const {
     const int64_t begin = kv_indptr.present ? kv_indptr[i] : 0;
     const int64_t end = kv_indptr.present ? kv_indptr[i + 1] : max_kv_offset;
     const IndexView& counts = kv_lens.present ? kv_lens : last_page_lens;

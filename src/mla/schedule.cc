@@ -1,0 +1,46 @@
+#include "mla/schedule.h"
+
+#include <algorithm>
+
+namespace octavo::mla {
+namespace {
+
+constexpr size_t kAlignment = 128;
+constexpr int kLargestTeam = 4;
+
+size_t bytes_per_worker(int tile_rows) {
+  return 2 * (sizeof(Share) + sizeof(float) * partial_floats(tile_rows));
+}
+
+int team_size_for(int num_workers, int tile_rows, int num_heads, int64_t typical_rows) {
+  // A batch with many rows may be one prefill beside decodes, which would leave a large team idle.
+  constexpr int kMostDraftTokens = 8;
+  if (typical_rows > int64_t{kMostDraftTokens} * num_heads) return std::min(num_workers, 2);
+  const auto tiles = static_cast<int>(ceil_div<int64_t>(typical_rows, tile_rows));
+  int size = clamp_to(std::min(tiles, num_workers), 1, kLargestTeam);
+  while (tiles % size != 0) --size;
+  return size;
+}
+
+}  // namespace
+
+size_t scratch_bytes(int num_workers, int tile_rows) {
+  return num_workers * bytes_per_worker(tile_rows) + kAlignment;
+}
+
+Workers form_teams(int num_workers, int tile_rows, int num_heads, int64_t typical_rows,
+                   void* scratch, size_t bytes) {
+  const int team_size = team_size_for(num_workers, tile_rows, num_heads, typical_rows);
+  const int num_teams = num_workers / team_size;
+  const size_t usable = bytes - std::min(bytes, kAlignment);
+  const auto split_teams = static_cast<int>(
+      std::min<size_t>(usable / (bytes_per_worker(tile_rows) * team_size), num_teams));
+  if (split_teams == 0) return {tile_rows, team_size, num_teams, 0, nullptr, nullptr};
+  auto* partials = reinterpret_cast<float*>(
+      static_cast<char*>(scratch) + (-reinterpret_cast<uintptr_t>(scratch) & (kAlignment - 1)));
+  const size_t slots = size_t{2} * split_teams * team_size;
+  auto* shares = reinterpret_cast<Share*>(partials + slots * partial_floats(tile_rows));
+  return {tile_rows, team_size, num_teams, split_teams, shares, partials};
+}
+
+}  // namespace octavo::mla

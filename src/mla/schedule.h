@@ -1,0 +1,285 @@
+// How MLA's workers divide a batch among themselves, written once for the host and the device.
+//
+// Each worker takes the census of all requests and finds its own part, so no kernel has to run
+// before it. A worker takes a tile of query vectors at a time. The members of a team take
+// neighbouring tiles over the same keys, which they then share through the L2 cache; those tiles
+// are a unit. Units lie end to end on a line of cost, and team t takes [t * run, (t + 1) * run).
+//
+// A unit that two teams share leaves partial results in scratch, which a second pass merges in the
+// order of their keys. So the bits do not depend on timing, and scratch holds no counter.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "mla/params.h"
+
+namespace octavo::mla {
+
+inline constexpr int kBlockKeys = 64;  // Units are cut at multiples of this. Costs count blocks.
+
+// A run of one request's query vectors, numbered across all of q.
+struct Tile {
+  int first_vector;
+  int rows;
+};
+
+// A worker's part in a split tile. Slots 2w and 2w + 1 belong to worker w, which writes both.
+struct alignas(16) Share {
+  Tile tile;
+  int part;
+  int parts;  // 0: the slot is not in use.
+};
+
+// Only a team's first and last units can be split, and part 0 is always a last one.
+OCTAVO_HD int slot_of(int worker, int part) { return 2 * worker + (part == 0 ? 1 : 0); }
+
+// The slot of another part of the tile that `worker` has `share` of.
+OCTAVO_HD int slot_of(const Workers& workers, int worker, const Share& share, int part) {
+  return slot_of(worker + (part - share.part) * workers.team_size, part);
+}
+
+// A slot holds [tile_rows, kLatent] of normalised output, then a base-2 LSE for each row.
+OCTAVO_HD int partial_floats(int tile_rows) { return tile_rows * (kLatent + 1); }
+OCTAVO_HD float* partial_of(const Workers& workers, int slot) {
+  return workers.partials + int64_t{slot} * partial_floats(workers.tile_rows);
+}
+
+// The scratch with which every split is possible. `tile_rows` is a multiple of 4.
+size_t scratch_bytes(int num_workers, int tile_rows);
+
+// Forms teams for a batch whose requests typically have `typical_rows` query vectors. Any batch
+// runs correctly on any teams. `scratch` may be of any size and alignment.
+Workers form_teams(int num_workers, int tile_rows, int num_heads, int64_t typical_rows,
+                   void* scratch, size_t bytes);
+
+// One worker's share of the keys of one tile.
+struct alignas(16) Segment {
+  Share share;  // parts is 1 unless the tile is split.
+  int request_index;
+  int key_begin;        // A multiple of kBlockKeys.
+  int key_end;          // May equal key_begin: the results must be written all the same.
+  int unmasked_end;     // Every row sees the keys before this one.
+  int64_t first_entry;  // The offset of the request's entries in the table, in elements.
+  int causal_shift;     // See visible_end.
+  int causal;
+
+  // The end of the keys that a row of q sees in this segment.
+  OCTAVO_HD int visible_end(const RunParams& p, int row) const {
+    if (causal == 0) return key_end;
+    const int bound = row + causal_shift;
+    return bound <= 0 ? 0 : min_of(p.world.divide(bound - 1) + 1, key_end);
+  }
+
+  OCTAVO_HD int64_t entry(const RunParams& p, int key) const {
+    return p.table.at_offset(first_entry + p.entry_keys.divide(key) * p.table.stride);
+  }
+};
+
+// What a prefix of the requests adds up to.
+struct Census {
+  int64_t cost = 0;
+  int units = 0;
+  int longest = 0;   // The cost of the dearest unit.
+  int num_rows = 0;  // The end of the rows of q that they own.
+  int dropped = 0;   // Requests with bad query offsets.
+
+  static constexpr int kSegmentCost = 2;  // Loading the queries and storing the results.
+
+  static OCTAVO_HD Census of(const RunParams& p, const Request& request, bool causal) {
+    if (request.q_len <= 0) return {0, 0, 0, request.q_begin, request.q_len < 0 ? 1 : 0};
+    const int units =
+        ceil_div(request.q_len * p.num_heads.value(), p.workers.tile_rows * p.workers.team_size);
+    const int hidden = causal ? min_of(p.world.divide(request.q_len), request.kv_len) / 2 : 0;
+    const int cost = ceil_div(request.kv_len - hidden, kBlockKeys) + kSegmentCost;
+    return {int64_t{cost} * units, units, cost, request.q_begin + request.q_len, 0};
+  }
+
+  OCTAVO_HD Census operator+(const Census& other) const {
+    return {cost + other.cost, units + other.units, max_of(longest, other.longest),
+            max_of(num_rows, other.num_rows), dropped + other.dropped};
+  }
+};
+
+// After qo_indptr has fallen, a request may name rows that an earlier one owns. It gets none.
+OCTAVO_HD bool owns_rows(const Request& request, const Census& before) {
+  return request.q_len > 0 && request.q_begin >= before.num_rows;
+}
+
+// Where the line is cut.
+class Line {
+ public:
+  // The teams that share a unit.
+  struct Teams {
+    int first;
+    int last;
+  };
+
+  Line() = default;
+  OCTAVO_HD Line(const Workers& workers, const Census& all) {
+    int teams = workers.num_teams;
+    may_split_ = teams <= workers.split_teams || all.units < workers.split_teams;
+    if (may_split_) teams = min_of(teams, workers.split_teams);
+    run_ = max_of<int64_t>(quotient(all.cost + teams - 1, teams), kShortestRun);
+    // Dealing out whole units may leave some workers idle, and still beat splitting and merging.
+    const int units_each = max_of(ceil_div(all.units, workers.num_teams), 1);
+    counts_units_ = int64_t{units_each} * all.longest <= run_ + kSplitCost;
+    if (counts_units_) {
+      run_ = units_each;
+      may_split_ = false;
+    }
+  }
+
+  OCTAVO_HD int64_t start_of(int team) const { return team * run_; }
+  OCTAVO_HD int64_t length_of(const Census& census) const {
+    return counts_units_ ? census.units : census.cost;
+  }
+  OCTAVO_HD int unit_length(const Census& request) const {
+    return counts_units_ ? 1 : request.longest;
+  }
+
+  // A first or last part that would be very short stays with its neighbour.
+  OCTAVO_HD Teams teams_of(int64_t start, int length) const {
+    const int margin = static_cast<int>(min_of<int64_t>(run_ / 4, kShortestPart));
+    if (!may_split_ || length <= max_of(2 * margin, Census::kSegmentCost + 2)) {
+      const int team = team_at(start + length / 2);
+      return {team, team};
+    }
+    return {team_at(start + margin), team_at(start + length - 1 - margin)};
+  }
+
+  // Of a unit's `keys`, the one at which `team` takes over from the team before it.
+  OCTAVO_HD int first_key(int64_t start, int length, int keys, int team) const {
+    const int64_t blocks = ceil_div(keys, kBlockKeys);
+    return static_cast<int>(quotient((start_of(team) - start) * blocks, length)) * kBlockKeys;
+  }
+
+  // A GPU divides 32 bits several times faster than 64.
+  static OCTAVO_HD int64_t quotient(int64_t a, int64_t b) {
+    return (a | b) >> 32 == 0 ? static_cast<uint32_t>(a) / static_cast<uint32_t>(b) : a / b;
+  }
+
+ private:
+  static constexpr int kShortestRun = 2;
+  static constexpr int kShortestPart = 3;
+  static constexpr int kSplitCost = 3;
+
+  OCTAVO_HD int team_at(int64_t position) const {
+    return static_cast<int>(quotient(position, run_));
+  }
+
+  int64_t run_;
+  bool may_split_;
+  bool counts_units_;
+};
+
+// Walks through one worker's segments.
+class Cursor {
+ public:
+  // Whether a worker's walk starts at the request that adds `one` to `before`. True of at most one
+  // request; a worker that has none is idle.
+  static OCTAVO_HD bool starts_at(const Line& line, int team, const Census& one,
+                                  const Census& before) {
+    const int64_t into = line.start_of(team) - line.length_of(before);
+    return into >= 0 && into < line.length_of(one);
+  }
+
+  Cursor() = default;
+  OCTAVO_HD Cursor(const Line& line, int request_index, const Census& before)
+      : line_(line), before_(before), request_index_(request_index), next_unit_(0) {}
+
+  // Returns false when there are no more.
+  OCTAVO_HD bool next(const RunParams& p, const PlanHeader& batch, int worker, Segment& segment) {
+    const int team = worker / p.workers.team_size;
+    const int member = worker - team * p.workers.team_size;
+    for (; request_index_ < batch.num_requests; ++request_index_, next_unit_ = 0) {
+      const int64_t base = line_.length_of(before_);
+      if (base >= line_.start_of(team + 1)) break;
+      const Request request = p.request(request_index_, Unreported{});
+      const Census one = Census::of(p, request, batch.causal != 0);
+      const int length = line_.unit_length(one);
+      if (one.units > 1 && base < line_.start_of(team) && next_unit_ == 0) {
+        next_unit_ = static_cast<int>(Line::quotient(line_.start_of(team) - base, length));
+      }
+      while (next_unit_ < one.units && owns_rows(request, before_)) {
+        const int place = next_unit_++;
+        const int64_t start = base + int64_t{place} * length;
+        const Line::Teams teams = line_.teams_of(start, length);
+        if (teams.first > team) return false;
+        if (teams.last < team) continue;
+        // Early tiles see fewer keys under a causal mask, so they alternate with late ones.
+        const int unit = place % 2 == 0 ? one.units - 1 - place / 2 : place / 2;
+        if (!describe(p, request, batch.causal, unit, member, segment)) continue;
+        const int keys = segment.key_end;
+        if (team != teams.first) segment.key_begin = line_.first_key(start, length, keys, team);
+        if (team != teams.last) segment.key_end = line_.first_key(start, length, keys, team + 1);
+        segment.share.part = team - teams.first;
+        segment.share.parts = teams.last - teams.first + 1;
+        segment.unmasked_end =
+            segment.visible_end(p, p.num_heads.divide(segment.share.tile.first_vector));
+        return true;
+      }
+      before_ = before_ + one;
+    }
+    return false;
+  }
+
+ private:
+  // Fills in a member's tile with all its keys. Returns false if q has none of its rows.
+  OCTAVO_HD bool describe(const RunParams& p, const Request& request, int causal, int unit,
+                          int member, Segment& segment) const {
+    const int heads = p.num_heads.value();
+    const int tile_rows = p.workers.tile_rows;
+    const int first = request.q_begin * heads + (unit * p.workers.team_size + member) * tile_rows;
+    const int end = min_of(request.q_begin + request.q_len, p.num_rows) * heads;
+    if (first >= end) return false;
+    const bool has_keys = request.kv_len > 0 && p.keys_exist(request, request_index_, Unreported{});
+    const int global_len = has_keys && p.global_lens.present
+                               ? static_cast<int>(p.global_lens[request_index_])
+                               : request.kv_len;
+    segment.share.tile = {first, min_of(end - first, tile_rows)};
+    segment.request_index = request_index_;
+    segment.first_entry = request_index_ * p.table_row_stride + request.kv_begin * p.table.stride;
+    segment.causal = causal;
+    segment.causal_shift = global_len - (request.q_begin + request.q_len - 1) - p.rank;
+    segment.key_begin = 0;
+    segment.key_end = has_keys ? request.kv_len : 0;
+    segment.key_end =
+        segment.visible_end(p, p.num_heads.divide(first + segment.share.tile.rows - 1));
+    return true;
+  }
+
+  Line line_;
+  Census before_;
+  int request_index_;
+  int next_unit_;
+};
+
+// Reports what is wrong with request i. One thread calls it in each run.
+OCTAVO_HD void check_request(const RunParams& p, int i, const Request& request,
+                             const Census& before) {
+  if (request.q_len <= 0) return;
+  if (!owns_rows(request, before)) {
+    p.faults.report(
+        {FaultKind::kQueryOffset, i, request.q_begin, before.num_rows, p.lengths.max_rows});
+  } else if (p.faults.expect(FaultKind::kQueryRows, i, request.q_begin + request.q_len, 0,
+                             p.num_rows)) {
+    p.keys_exist(request, i, p.faults);
+  }
+}
+
+// Rows from this one on may belong to no request. Such a row gets output 0 and LSE -inf.
+OCTAVO_HD int first_unowned_row(const Census& all) { return all.dropped != 0 ? 0 : all.num_rows; }
+
+OCTAVO_HD bool is_unowned(const RunParams& p, const Census& all, int row) {
+  if (row >= all.num_rows) return true;
+  Census before;
+  for (int i = 0, count = p.num_requests(); i < count && before.num_rows <= row; ++i) {
+    const Request request = p.request(i, Unreported{});
+    before.num_rows = max_of(before.num_rows, request.q_begin + max_of(request.q_len, 0));
+    if (row < before.num_rows) return row < request.q_begin;
+  }
+  return true;
+}
+
+}  // namespace octavo::mla
