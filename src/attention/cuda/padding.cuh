@@ -18,7 +18,7 @@ __device__ inline void fill_padding(const RunParams& p, const PlanHeader& header
     const int head = vector - row * heads;
     if (!p.is_unowned(header, row)) continue;
     auto* out = reinterpret_cast<uint16_t*>(p.out.at(row, head));
-    for (int i = lane; i < p.geometry.head_dim; i += 32) out[i] = 0;
+    for (int i = lane; i < p.geometry.head_dim_v; i += 32) out[i] = 0;
     if (lane == 0 && p.lse.data != nullptr) {
       *reinterpret_cast<float*>(p.lse.at(row, head)) = -kInfinity;
     }

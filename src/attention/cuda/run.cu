@@ -26,8 +26,10 @@ void run(const RunParams& params, Kinds kinds, Stream stream) {
   const Geometry& g = params.geometry;
   if (params.general_logits || params.has_head_values || params.kv.dtype != params.dtype ||
       g.tile_dim > 128 || g.head_dim_v != g.head_dim || g.dcp_world.value() > 1 ||
-      params.batch_invariant) {
-    throw Error(Error::Kind::kValue, "attention: the GPU kernels do not take these options");
+      params.batch_invariant ||
+      (params.mask.window_left >= 0 && params.mask.window_left != kNoWindow) ||
+      params.mask.chunk_size > 0) {
+    return launch_generic(params, {true, stream});
   }
   const int device = gpu::current_device();
   if (!is_aligned(params) || !can_decode(device)) return launch_generic(params, {true, stream});

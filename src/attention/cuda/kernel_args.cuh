@@ -1,0 +1,22 @@
+// The parameter of the kernels that run on every GPU.
+#pragma once
+
+#include "attention/cuda/kernels.h"
+#include "core/cuda/widen.cuh"
+
+namespace octavo::attention::cuda {
+
+OCTAVO_HD bool has_fp8_cache(const RunParams& p) { return p.kv.dtype != p.dtype; }
+
+struct KernelArgs {
+  RunParams run;
+  gpu::Widener widener;
+  bool first;  // See Turn.
+
+  KernelArgs(const RunParams& params, Turn turn)
+      : run(params),
+        widener(gpu::Widener::between(params.kv.dtype, params.dtype)),
+        first(turn.first) {}
+};
+
+}  // namespace octavo::attention::cuda
