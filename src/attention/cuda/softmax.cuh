@@ -1,0 +1,161 @@
+// What the prefill kernels do with a warp's 16 rows: the running softmax, and the merge of splits.
+#pragma once
+
+#include "attention/cuda/fragments.cuh"
+#include "core/weigher.h"
+#include "ptx/global.cuh"
+
+namespace octavo::attention::cuda {
+
+// The running softmax of a lane's two rows. Each row decides for itself, so its bits do not depend
+// on the rows beside it, nor on tiles in which it sees no key.
+struct Softmax {
+  // A row keeps its reference until a score exceeds it by this much in the exponent, so most steps
+  // need no rescaling. Weights then reach 256, which both 16-bit types hold.
+  static constexpr float kSlack = 8;
+  // Beyond this, the rounding of reference * scale would show in the weights.
+  static constexpr float kLargeOffset = 256;
+
+  float reference[2] = {-kInfinity, -kInfinity};
+  float sum[2] = {};  // This lane's share.
+
+  // As `add` on a fresh object, for an output that has yet to be written.
+  template <int N>
+  __device__ __forceinline__ void start(float (&scores)[N], float scale_log2) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      reference[half] = row_max(lane_max(scores, half));
+      sum[half] = 0;
+    }
+    exponentiate(scores, scale_log2);
+  }
+
+  // Turns scores into weights. Returns whether the warp must multiply its output by `keep`.
+  template <int N>
+  __device__ __forceinline__ bool add(float (&scores)[N], float scale_log2, float (&keep)[2]) {
+    const float tops[2] = {lane_max(scores, 0), lane_max(scores, 1)};
+    const auto exceeds = [&](float top, int half) {
+      return (top - reference[half]) * scale_log2 > kSlack;
+    };
+    const bool moves = __any_sync(~0U, exceeds(tops[0], 0) || exceeds(tops[1], 1));
+    if (moves) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float top = row_max(tops[half]);
+        const bool moved = exceeds(top, half);
+        keep[half] = moved ? ptx::exp2((reference[half] - top) * scale_log2) : 1;
+        if (moved) reference[half] = top;
+        sum[half] *= keep[half];
+      }
+    }
+    exponentiate(scores, scale_log2);
+    return moves;
+  }
+
+  template <int N>
+  __device__ __forceinline__ void exponentiate(float (&scores)[N], float scale_log2) {
+    float offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      offsets[half] = finite_or_zero(reference[half]) * scale_log2;
+    }
+    if (__any_sync(~0U, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLargeOffset)) {
+      float shifts[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const bool large = fabsf(offsets[half]) > kLargeOffset;
+        shifts[half] = large ? reference[half] : 0;
+        if (large) offsets[half] = 0;
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] -= shifts[half_of(i)];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = ptx::exp2(fmaf(scores[i], scale_log2, -offsets[half_of(i)]));
+      sum[half_of(i)] += scores[i];
+    }
+  }
+};
+
+// The output of 16 rows. Multiplying by `factors` normalises it.
+template <int kDim>
+struct RowResults {
+  float (&out)[kDim / 2];
+  float factors[2];
+  float lse[2];
+
+  __device__ __forceinline__ RowResults(float (&sums)[kDim / 2], const Softmax& softmax,
+                                        float scale_log2)
+      : out(sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = row_sum(softmax.sum[half]);
+      factors[half] = inverse_or_zero(sum);
+      lse[half] = softmax.reference[half] * scale_log2 + __log2f(sum);
+    }
+  }
+};
+
+// Stores a split's result in the order of the registers. The last split to arrive gets the merged
+// result and returns true. `item` has the fields of a PrefillItem that concern splits. `unit`
+// counts the tile's pieces of 16 rows by kDim channels, and this one's rows start at `first_row`.
+template <int kDim, class Item>
+__device__ __forceinline__ bool merge_splits(const RunParams& p, const Item& item, int unit,
+                                             int first_row, RowResults<kDim>& rows) {
+  const int lane = threadIdx.x % 32;
+  const Geometry& g = p.geometry;
+  const auto partial = [&](int split) {
+    return p.prefill_partials + (item.first_slot + split) * g.partial_floats(g.prefill_rows);
+  };
+  const auto quads = [&](int split) {
+    return reinterpret_cast<float4*>(partial(split) + 16 * kDim * unit) + lane;
+  };
+  const auto lses = [&](int split) {
+    return reinterpret_cast<float2*>(partial(split) + g.prefill_rows * g.tile_dim_v + first_row) +
+           lane / 4;
+  };
+  float(&out)[kDim / 2] = rows.out;
+#pragma unroll
+  for (int j = 0; j < kDim / 8; ++j) {
+    quads(item.split)[32 * j] = {out[4 * j] * rows.factors[0], out[4 * j + 1] * rows.factors[0],
+                                 out[4 * j + 2] * rows.factors[1],
+                                 out[4 * j + 3] * rows.factors[1]};
+  }
+  if (lane % 4 == 0) *lses(item.split) = {rows.lse[0], rows.lse[1]};
+  __syncwarp();
+  uint32_t* counter = p.plan.prefill_counters + item.first_slot * kCountersPerItem + unit;
+  const bool last = lane == 0 && ptx::arrive_last(counter, item.splits);
+  if (!__any_sync(~0U, last)) return false;
+  __syncwarp();
+
+  Weigher weighers[2] = {Weigher(1), Weigher(1)};
+  const auto weigh = [&](int half, float lse) {
+    return Weigher::is_empty(lse) ? Weigher::Weights{1, 0} : weighers[half].add(lse);
+  };
+#pragma unroll
+  for (float& value : out) value = 0;
+#pragma unroll 1
+  for (int split = 0; split < item.splits; ++split) {
+    const float2 lse = __ldcg(lses(split));
+    const Weigher::Weights weights[2] = {weigh(0, lse.x), weigh(1, lse.y)};
+#pragma unroll
+    for (int j = 0; j < kDim / 8; ++j) {
+      const float4 quad = __ldcg(quads(split) + 32 * j);
+      const float values[4] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        out[4 * j + i] =
+            out[4 * j + i] * weights[i / 2].of_total + values[i] * weights[i / 2].of_state;
+      }
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    rows.factors[half] = weighers[half].normalizer();
+    rows.lse[half] = weighers[half].lse();
+  }
+  return true;
+}
+
+}  // namespace octavo::attention::cuda
