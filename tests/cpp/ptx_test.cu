@@ -10,6 +10,7 @@
 #include "ptx/math.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
+#include "ptx/tanh.cuh"
 
 namespace octavo::testing {
 namespace {
@@ -22,6 +23,18 @@ TEST_F(Ptx, Exp2IsExactAtIntegersAndMinusInfinity) {
   const DeviceArray<float> values({-INFINITY, 0, 3, -2});
   exp2_kernel<<<1, 4>>>(values.data());
   EXPECT_EQ(values.read(), (std::vector<float>{0, 1, 8, 0.25}));
+}
+
+__global__ void tanh_kernel(float* values) { values[threadIdx.x] = ptx::tanh(values[threadIdx.x]); }
+
+TEST_F(Ptx, TanhIsCloseAndSaturates) {
+  const std::vector<float> inputs{-INFINITY, 0, 1e-6F, -0.3F, 2, 1e30F};
+  const DeviceArray<float> values(inputs);
+  tanh_kernel<<<1, inputs.size()>>>(values.data());
+  const std::vector<float> found = values.read();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    EXPECT_NEAR(found[i], std::tanh(inputs[i]), 0x1p-11 * std::abs(std::tanh(inputs[i])));
+  }
 }
 
 __global__ void pack_kernel(uint32_t* out) {
