@@ -11,12 +11,10 @@ from torch import Tensor
 from ._arguments import KvCache, as_tensor, is_hnd, split_cache
 from ._attention_options import AttendOptions, RunOptions, Scale, new_output, wide_tensors
 from ._native import converted, lib
+from ._plans import gpu_index, new_bytes, new_lse, refuse_capture, upload_table
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-# Up to here a table travels faster as kernel parameters than through pinned memory.
-_ONE_LAUNCH_BYTES = 32000
 
 
 class Attention:
@@ -63,18 +61,18 @@ class Attention:
         on_fault: Callable[[ValueError], object] | None = None,
     ) -> None:
         self._is_hnd = is_hnd("Attention", layout)
-        gpu = _gpu_index(device)
+        gpu = gpu_index("Attention", device)
         self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
         spec = (
             *(num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len),
             *(head_dim_v, dcp_world, dcp_rank, batch_invariant, share_prefixes, gpu),
         )
-        self._record = converted(_bytes(lib.attention_record_bytes(), torch.device("cpu")))
+        self._record = converted(new_bytes(lib.attention_record_bytes(), torch.device("cpu")))
         lib.attention_create(self._record, *spec)
         # Zeros are an empty plan, which a run finds if the first real one has only been captured.
-        self._state = converted(_bytes(lib.attention_state_bytes(*spec), self._device).zero_())
+        self._state = converted(new_bytes(lib.attention_state_bytes(*spec), self._device).zero_())
         if scratch is None:
-            scratch = _bytes(lib.attention_scratch_bytes(*spec), self._device)
+            scratch = new_bytes(lib.attention_scratch_bytes(*spec), self._device)
         self._scratch = scratch
         self._native_run = lib.attention_run
         self._on_fault = on_fault
@@ -129,7 +127,7 @@ class Attention:
         is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
         if is_copy:
             assert page_table is not None
-            page_table = _upload("Attention.plan", page_table, self._device)
+            page_table = upload_table("Attention.plan", page_table, self._device)
         fault = lib.attention_plan(
             self._record,
             self._state,
@@ -229,7 +227,7 @@ class Attention:
             page_table = self._page_table
             if self._table_is_copy:
                 # The next plan frees the copy, which a graph would go on reading.
-                _refuse_capture("Attention.run")
+                refuse_capture("Attention.run")
         v: Tensor | None
         if type(kv_cache) is tuple and len(kv_cache) == 2:
             k, v = kv_cache  # Spares the usual case a call.
@@ -238,7 +236,7 @@ class Attention:
         if out is None:
             out = new_output("Attention.run", q, k, v)
         if return_lse and lse is None:
-            lse = _new_lse("Attention.run", q)
+            lse = new_lse("Attention.run", q)
         self._native_run(
             self._record,
             self._state,
@@ -352,9 +350,9 @@ def attend(
     if out is None:
         out = new_output("attend", q, k, v)
     if return_lse and lse is None:
-        lse = _new_lse("attend", q)
+        lse = new_lse("attend", q)
     if isinstance(page_table, Tensor) and page_table.is_cpu and as_tensor("attend", "q", q).is_cuda:
-        page_table = _upload("attend", page_table, q.device)
+        page_table = upload_table("attend", page_table, q.device)
     arguments = (
         *(q, k, v, is_hnd("attend", layout), None, out, lse, lse_base2, None, None, None),
         *(scale, k_scale, v_scale, out_scale, soft_cap, sinks, alibi_slopes, mask, draft_mask),
@@ -364,7 +362,7 @@ def attend(
         *(max_query_len, dcp_world, dcp_rank, batch_invariant),
     )
     if scratch is None:
-        scratch = _bytes(lib.attend(*arguments, None), q.device)
+        scratch = new_bytes(lib.attend(*arguments, None), q.device)
     lib.attend(*arguments, scratch)
     return (out, lse) if return_lse and lse is not None else out
 
@@ -381,44 +379,9 @@ def attention_scratch_bytes(
     device: torch.device | str | int = "cuda",
 ) -> int:
     """The scratch with which `Attention` and `attend` run at full speed, whatever the lengths."""
-    gpu = _gpu_index(device)
+    gpu = gpu_index("Attention", device)
     spec = (
         *(num_qo_heads, num_kv_heads, head_dim, 1, max_requests, max_query_len),
         *(head_dim_v, 1, 0, False, share_prefixes, gpu),
     )
     return int(lib.attention_state_bytes(*spec) + lib.attention_scratch_bytes(*spec))
-
-
-def _gpu_index(device: torch.device | str | int) -> int:
-    """-1 for the CPU."""
-    device = torch.device(device)
-    if device.type == "cpu":
-        return -1
-    if device.type != "cuda":
-        raise ValueError(f"Attention: device must be the CPU or a CUDA GPU, got {device}")
-    return torch.cuda.current_device() if device.index is None else device.index
-
-
-def _new_lse(op: str, q: Tensor) -> Tensor:
-    return as_tensor(op, "q", q).new_empty(q.shape[:2], dtype=torch.float32)
-
-
-def _bytes(count: int, device: torch.device) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device=device)
-
-
-def _refuse_capture(op: str) -> None:
-    if torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"{op}: page_table must be on the GPU under graph capture, got cpu")
-
-
-def _upload(op: str, table: Tensor, device: torch.device) -> Tensor:
-    """Copies without waiting for the stream, and leaves the caller free to overwrite `table`."""
-    _refuse_capture(op)
-    if table.nbytes <= _ONE_LAUNCH_BYTES and table.dtype in (torch.int32, torch.int64):
-        copy = torch.empty_like(table, device=device, memory_format=torch.contiguous_format)
-        lib.copy_indices(1, copy.flatten(), table.flatten())
-        return copy
-    # torch keeps pinned memory until the stream has read it.
-    staged = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=True)
-    return staged.copy_(table).to(device, non_blocking=True)

@@ -1,46 +1,13 @@
-// Python keeps the bytes of an `Attention` in a CPU tensor, the record, and hands it to each call.
 #include "octavo/attention.h"
 
-#include <new>
 #include <string>
-#include <type_traits>
 
-#include "binding/call.h"
-#include "core/checker.h"
+#include "binding/plans.h"
 
 namespace octavo::binding {
 namespace {
 
-struct Record {
-  static constexpr uint64_t kTag = 0x6f63'7461'766f'0001;
-
-  uint64_t tag;
-  Attention attention;
-};
-static_assert(std::is_trivially_copyable_v<Record>);
-
-void* record_memory(const Checker& check, const Tensor& record) {
-  check.input("record", record, {DType::kUInt8}, {sizeof(Record)});
-  if (reinterpret_cast<uintptr_t>(record.data) % alignof(Record) != 0) {
-    check.fail("record", "be aligned", "a view at an odd offset");
-  }
-  return record.data;
-}
-
-Attention& read_record(Call& call, const char* op) {
-  const Checker check(op, {});
-  auto* record = static_cast<Record*>(record_memory(check, call.tensor("record")));
-  if (record->tag != Record::kTag) check.fail("record", "come from Attention()", "other bytes");
-  return record->attention;
-}
-
-// An int from 1, or None for 0.
-int read_optional_size(Call& call, const char* op, const char* name) {
-  if (call.skip_none()) return 0;
-  const int size = call.int32(name);
-  if (size < 1) Checker(op, {}).fail(name, "be positive or None", std::to_string(size));
-  return size;
-}
+using Record = PlanRecord<Attention, 1>;
 
 Attention read_attention(Call& call) {
   const AttentionSpec spec{call.int32("num_qo_heads"),
@@ -54,8 +21,7 @@ Attention read_attention(Call& call) {
                            call.int32("dcp_rank"),
                            call.flag("batch_invariant"),
                            call.flag("share_prefixes")};
-  const int gpu = call.int32("device");
-  return {spec, gpu < 0 ? Device{} : Device{DeviceType::kCuda, gpu}};
+  return {spec, read_device(call)};
 }
 
 // Fills in all but the rows of the requests.
@@ -68,11 +34,6 @@ void read_keys(Call& call, AttentionBatch& batch) {
   if (!call.skip_none()) batch.window_left = call.int32("window_left");
   if (!call.skip_none()) batch.chunk_size = call.int32("chunk_size");
   batch.global_kv_lens = call.tensor("global_kv_lens");
-}
-
-AttentionScale read_scale(Call& call, const char* name) {
-  if (call.next_is_tensor()) return {1, call.tensor(name)};
-  return {static_cast<float>(call.real(name)), {}};
 }
 
 AttentionArgs read_args(Call& call) {
@@ -111,20 +72,15 @@ OCTAVO_BIND(attention_scratch_bytes, "Attention") {
 }
 
 OCTAVO_BIND(attention_create, "Attention") {
-  void* memory = record_memory(Checker("Attention", {}), call.tensor("record"));
-  new (memory) Record{Record::kTag, read_attention(call)};
+  Record::create(call, "Attention", read_attention);
 }
 
 OCTAVO_BIND(attention_plan, "Attention.plan") {
-  Attention& attention = read_record(call, "Attention.plan");
+  Attention& attention = Record::read(call, "Attention.plan");
   const Tensor state = call.tensor("state");
   const Tensor scratch = call.tensor("scratch");
   AttentionBatch batch;
-  if (call.next_is_tensor()) {
-    batch.qo_indptr = call.tensor("qo_indptr");
-  } else {
-    batch.query_len = call.int32("qo_indptr, if not a tensor,");
-  }
+  read_rows(call, batch);
   read_keys(call, batch);
   const bool returns_fault = call.flag("on_fault");
   std::string fault;
@@ -133,7 +89,7 @@ OCTAVO_BIND(attention_plan, "Attention.plan") {
 }
 
 OCTAVO_BIND(attention_run, "Attention.run") {
-  const Attention& attention = read_record(call, "Attention.run");
+  const Attention& attention = Record::read(call, "Attention.run");
   const Tensor state = call.tensor("state");
   const Tensor scratch = call.tensor("scratch");
   const AttentionArgs args = read_args(call);
@@ -143,12 +99,7 @@ OCTAVO_BIND(attention_run, "Attention.run") {
 OCTAVO_BIND(attend, "attend") {
   const AttentionArgs args = read_args(call);
   AttentionBatch batch;
-  if (call.next_is_tensor()) {
-    batch.qo_indptr = call.tensor("qo_indptr");
-  } else {
-    batch.query_len =
-        call.skip_none() ? AttentionBatch::kEqualShares : call.int32("qo_indptr, if not a tensor,");
-  }
+  read_rows_or_shares(call, batch);
   read_keys(call, batch);
   const AttendOptions options{read_optional_size(call, "attend", "max_query_len"),
                               call.int32("dcp_world"), call.int32("dcp_rank"),

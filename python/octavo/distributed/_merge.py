@@ -68,7 +68,9 @@ def merge_ranks(
 def _check_state(v: Tensor, lse: Tensor) -> None:
     """What the packing would hide from the native checks."""
     if v.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise TypeError(f"merge_ranks: v must have dtype float32, float16 or bfloat16, got {v.dtype}")
+        raise TypeError(
+            f"merge_ranks: v must have dtype float32, float16 or bfloat16, got {v.dtype}"
+        )
     if lse.dtype != torch.float32:
         raise TypeError(f"merge_ranks: lse must have dtype float32, got {lse.dtype}")
     if v.ndim != 3:
