@@ -14,6 +14,10 @@ from attention.reference import offsets
 # Requests for the kernel of few rows, for the kernel of many, and without rows or keys.
 MIXED = ([1, 150, 2, 0, 37, 1, 3], [300, 150, 17, 9, 401, 0, 64])
 
+PLAN_OPTIONS = ("window_left", "chunk_size")
+RUN_OPTIONS = ("scale", "k_scale", "v_scale", "out_scale", "soft_cap", "sinks", "alibi_slopes")
+RUN_OPTIONS += ("mask", "draft_mask", "lse_base2")
+
 
 class Batch:
     """The tensors of one step.
@@ -22,6 +26,8 @@ class Batch:
     "indptr" or "gaps" (with lengths, and poison between requests) when `page_size` is None.
     `storage` is a "pair" of tensors, one "joint" tensor, or the two "halves" of a last axis.
     `rows`, `pages` and `width` make q, the pool and the table larger than the lengths need.
+    On the CPU, `workers` plans as for that many threads, so that long requests are split.
+    `data` is (q, keys, values), in place of random ones.
     """
 
     def __init__(
@@ -32,7 +38,9 @@ class Batch:
         *,
         heads=(8, 2),
         dim=128,
+        dim_v=None,
         dtype=torch.bfloat16,
+        cache_dtype=None,
         page_size=16,
         table=None,
         layout="NHD",
@@ -43,15 +51,25 @@ class Batch:
         pages=None,
         width=None,
         poison=math.nan,
+        workers=None,
+        data=None,
     ):
+        self._form = {"page_size": page_size, "table": table, "layout": layout, "storage": storage}
+        self._form |= {"host_lengths": host_lengths, "index_dtype": index_dtype, "workers": workers}
         self.device = torch.device(device)
         self.q_lens, self.kv_lens = list(map(int, q_lens)), list(map(int, kv_lens))
         self.heads, self.dim, self.page_size, self.layout = heads, dim, page_size, layout
         self._random = np.random.default_rng(int(torch.randint(1 << 30, ())))
         like = {"dtype": dtype, "device": device}
-        self.q = torch.randn(sum(self.q_lens) if rows is None else rows, heads[0], dim, **like)
-        self.q[sum(self.q_lens) :] = poison
-        self.keys, self.values = torch.randn(2, sum(self.kv_lens), heads[1], dim, **like)
+        self.dim_v = dim_v or dim
+        self.ranks, self.global_kv_lens = {}, None
+        if data is None:
+            q = torch.randn(sum(self.q_lens) if rows is None else rows, heads[0], dim, **like)
+            q[sum(self.q_lens) :] = poison
+            both = torch.randn(2, sum(self.kv_lens), heads[1], max(dim, self.dim_v), **like)
+            both = both.to(cache_dtype or dtype)
+            data = q, both[0, ..., :dim], both[1, ..., : self.dim_v]
+        self.q, self.keys, self.values = data
 
         if page_size is None:
             indices, slots, shape = self._lay_out_ragged(table or "indptr", pages)
@@ -64,17 +82,23 @@ class Batch:
             )
             for name, values in indices.items()
         }
-        pool = torch.full((2, math.prod(shape), heads[1], dim), poison, **like)
-        pool[:, torch.from_numpy(slots).to(device)] = torch.stack([self.keys, self.values])
-        pool = pool.unflatten(1, shape)
-        if layout == "HND":
-            pool = pool.transpose(-2, -3).contiguous()
+        self._slots = slots
+        pool = self._fill_pool(shape, poison)
         if storage == "joint":
-            self.kv = pool.transpose(0, 1).contiguous()
+            self.kv = torch.stack(pool, 1)
         elif storage == "halves":
-            self.kv = torch.cat(tuple(pool), -1).chunk(2, -1)
+            self.kv = torch.cat(pool, -1).split([dim, self.dim_v], -1)
         else:
-            self.kv = tuple(pool)
+            self.kv = pool
+
+    def _fill_pool(self, shape, poison):
+        sides, slots = [], torch.from_numpy(self._slots).to(self.device)
+        for tokens in (self.keys, self.values):
+            side = tokens.new_full((math.prod(shape), *tokens.shape[1:]), poison, dtype=torch.float)
+            side[slots] = tokens.float()
+            side = side.to(tokens.dtype).unflatten(0, shape)
+            sides.append(side.transpose(-2, -3).contiguous() if self.layout == "HND" else side)
+        return tuple(sides)
 
     def _tokens(self):
         """The request of each key, and its place there."""
@@ -110,6 +134,34 @@ class Batch:
         page = ids[indptr[request] + place // self.page_size]
         return indices, page * self.page_size + place % self.page_size, (pages, self.page_size)
 
+    def shard(self, world, rank):
+        """The batch of one rank of decode context parallelism."""
+        mine = torch.from_numpy(np.flatnonzero(self._tokens()[1] % world == rank)).to(self.device)
+        kv_lens = [len(range(rank, length, world)) for length in self.kv_lens]
+        data = self.q, *(t.float()[mine].to(t.dtype) for t in (self.keys, self.values))
+        shapes = {"heads": self.heads, "dim": self.dim, "dim_v": self.dim_v}
+        part = Batch(self.device, self.q_lens, kv_lens, data=data, **shapes, **self._form)
+        part.ranks, part.global_kv_lens = {"dcp_world": world, "dcp_rank": rank}, self.kv_lens
+        part.indices["global_kv_lens"] = self.indices["qo_indptr"].new_tensor(self.kv_lens)
+        return part
+
+    def free_pages_behind(self, window_left=None, chunk_size=None):
+        """Fills with NaN the pages that lie wholly behind every query, and gives them the id -1."""
+        if self.page_size is None:
+            return self
+        first = np.subtract(self.global_kv_lens or self.kv_lens, self.q_lens).clip(0)
+        low = np.zeros_like(first) if window_left in (None, -1) else first - window_left
+        low = np.maximum(low, first // chunk_size * chunk_size if chunk_size else 0)
+        request, place = self._tokens()
+        last = (place // self.page_size + 1) * self.page_size - 1
+        last = last * self.ranks.get("dcp_world", 1) + self.ranks.get("dcp_rank", 0)
+        ids = np.unique(self._slots[last < low[request]] // self.page_size)
+        ids, table = torch.from_numpy(ids).to(self.device), self.indices["page_table"]
+        table[torch.isin(table, ids)] = -1
+        for side in [self.kv] if isinstance(self.kv, torch.Tensor) else self.kv:
+            side.view(torch.uint8)[ids] = 0xFF
+        return self
+
     def attention(self, **options):
         """An object that fits this batch."""
         spec = {
@@ -121,33 +173,41 @@ class Batch:
             "layout": self.layout,
             "device": self.device,
         }
-        return octavo.Attention(**spec | options)
+        if self.dim_v != self.dim:
+            spec["head_dim_v"] = self.dim_v
+        with cpu_threads(self._form["workers"]):
+            return octavo.Attention(**spec | self.ranks | options)
 
     def planned(self, causal=True, **options):
+        """Takes the options of the object and of its plan."""
+        plan = {name: options.pop(name) for name in PLAN_OPTIONS if name in options}
         attn = self.attention(**options)
-        attn.plan(**self.indices, causal=causal)
+        attn.plan(**self.indices, causal=causal, **plan)
         return attn
 
     def expected(self, causal=True, **options):
+        options |= self.ranks | {"global_kv_lens": self.global_kv_lens}
         return reference.attention(
             self.q, self.keys, self.values, self.q_lens, self.kv_lens, causal=causal, **options
         )
 
-    def run(self, attn, **options):
-        result = Outputs(self.q)
+    def run(self, attn, out_dtype=None, **options):
+        result = Outputs(self.q, self.dim_v, out_dtype)
         attn.run(self.q, self.kv, out=result.out, lse=result.lse, **options)
         return result
 
-    def attend(self, causal=True, **options):
-        result = Outputs(self.q)
-        options = {"layout": self.layout, "causal": causal} | self.indices | options
+    def attend(self, causal=True, out_dtype=None, **options):
+        result = Outputs(self.q, self.dim_v, out_dtype)
+        options = {"layout": self.layout, "causal": causal} | self.indices | self.ranks | options
         octavo.attend(self.q, self.kv, out=result.out, lse=result.lse, **options)
         return result
 
-    def verify(self, causal=True, **options):
-        """Plans, runs and compares."""
-        result = self.run(self.planned(causal, **options))
-        result.check(self.expected(causal))
+    def verify(self, causal=True, out_dtype=None, **options):
+        """Plans, runs and compares. Takes the options of the object, its plan and its run."""
+        run = {name: options.pop(name) for name in RUN_OPTIONS if name in options}
+        plan = {name: options[name] for name in PLAN_OPTIONS if name in options}
+        result = self.run(self.planned(causal, **options), out_dtype, **run)
+        result.check(self.expected(causal, **plan, **run))
         return result
 
     def load(self, other):
@@ -162,12 +222,12 @@ class Outputs:
     """An output and an LSE that are full of NaN, between rows that must stay as they are."""
 
     GUARD_ROWS = 4
-    GUARD = 123.0
+    GUARD = 96.0
 
-    def __init__(self, q):
+    def __init__(self, q, dim_v=None, dtype=None):
         rows = len(q) + 2 * self.GUARD_ROWS
         self._buffers = (
-            q.new_full((rows, *q.shape[1:]), self.GUARD),
+            q.new_full((rows, q.shape[1], dim_v or q.shape[2]), self.GUARD, dtype=dtype),
             q.new_full((rows, q.shape[1]), self.GUARD, dtype=torch.float32),
         )
         self.out, self.lse = (t[self.GUARD_ROWS : -self.GUARD_ROWS] for t in self._buffers)
@@ -179,8 +239,8 @@ class Outputs:
 
     def check_guards(self):
         for name, buffer in zip(("out", "lse"), self._buffers, strict=True):
-            assert (buffer[: self.GUARD_ROWS] == self.GUARD).all(), f"wrote before {name}"
-            assert (buffer[-self.GUARD_ROWS :] == self.GUARD).all(), f"wrote after {name}"
+            assert (buffer[: self.GUARD_ROWS].float() == self.GUARD).all(), f"wrote before {name}"
+            assert (buffer[-self.GUARD_ROWS :].float() == self.GUARD).all(), f"wrote after {name}"
 
     def check(self, expected, **options):
         expected.check(self.out, self.lse, **options)
@@ -204,6 +264,17 @@ def sized(device, *, gpu, cpu):
 def dirty_bytes(count, device):
     """All ones: NaN as a float and -1 as an integer."""
     return torch.full((count,), 0xFF, dtype=torch.uint8, device=device)
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    """None leaves them as they are."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextlib.contextmanager
