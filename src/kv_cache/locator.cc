@@ -37,9 +37,9 @@ Locator::Locator(const Checker& check, const KvPlaces& places, const KvView& cac
   num_requests_ = table.shape[0];
 }
 
-KvView view_writable_kv(const Checker& check, const KvCache& cache) {
+KvView view_writable_kv(const Checker& check, const KvCache& cache, bool widths_may_differ) {
   check.on_device("kv_cache", cache.k);
-  const KvView view = view_kv(check, cache, /*paged=*/true);
+  const KvView view = view_kv(check, cache, /*paged=*/true, widths_may_differ);
   check.writable("kv_cache", cache.k);
   check.writable("kv_cache", cache.v);
   return view;

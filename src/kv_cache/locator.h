@@ -88,6 +88,6 @@ class Locator {
 };
 
 // As view_kv for a paged cache, and checks that it can be written.
-KvView view_writable_kv(const Checker& check, const KvCache& cache);
+KvView view_writable_kv(const Checker& check, const KvCache& cache, bool widths_may_differ = false);
 
 }  // namespace octavo::kv_cache

@@ -30,6 +30,13 @@ def _every_other(tensor):
         ("head_dim", 100, ValueError),
         ("head_dim", 4096, ValueError),
         ("head_dim", 1 << 40, ValueError),
+        ("head_dim", 520, ValueError),
+        ("head_dim_v", 100, ValueError),
+        ("head_dim_v", 520, ValueError),
+        ("dcp_world", 0, ValueError),
+        ("dcp_rank", 1, ValueError),
+        ("dcp_rank", -1, ValueError),
+        ("batch_invariant", "yes", TypeError),
         ("page_size", 0, ValueError),
         ("page_size", -16, ValueError),
         ("max_requests", -1, ValueError),
@@ -90,6 +97,10 @@ BAD_PLANS = [
     ("dense", "kv_indptr", lambda i: i["qo_indptr"], ValueError, "kv_indptr must be left out"),
     ("dense", "last_page_lens", lambda i: i["kv_lens"], ValueError, "last_page_lens must be left"),
     ("dense", "causal", lambda i: "yes", TypeError, "causal must be a bool"),
+    ("dense", "window_left", lambda i: -2, ValueError, "window_left must be from -1 .* got -2"),
+    ("dense", "window_left", lambda i: 1.5, TypeError, "window_left must be an int"),
+    ("dense", "chunk_size", lambda i: -1, ValueError, "chunk_size must be from 0 .* got -1"),
+    ("dense", "global_kv_lens", lambda i: i["qo_indptr"], ValueError, "global_kv_lens must have"),
     ("csr", "kv_indptr", lambda i: None, TypeError, "kv_indptr must be a tensor"),
     ("csr", "kv_indptr", lambda i: i["kv_indptr"][1:], ValueError, "kv_indptr must have shape"),
     ("csr", "last_page_lens", lambda i: None, TypeError, "kv_lens or last_page_lens must"),
@@ -118,8 +129,13 @@ BAD_TENSORS = [
     ("q", lambda q: q[0], ValueError, "q must have shape"),
     ("q", _every_other, ValueError, "q must have a last stride of 1, got 2"),
     ("q", lambda q: None, TypeError, "q must be a tensor"),
-    ("kv_cache", _both(torch.Tensor.half), TypeError, "k must have dtype bfloat16, .*, got float16"),
-    ("kv_cache", _both(lambda t: t[..., :64]), ValueError, "k must have 128 channels, got 64"),
+    (
+        "kv_cache",
+        _both(torch.Tensor.half),
+        TypeError,
+        "k must have dtype bfloat16, .*, got float16",
+    ),
+    ("kv_cache", lambda kv: (kv[0][..., :64], kv[1]), ValueError, "k must have 128 channels"),
     ("kv_cache", _both(_every_other), ValueError, "k must have a last stride of 1"),
     ("kv_cache", _both(lambda t: t[None]), ValueError, "k must have 4 axes"),
     ("kv_cache", lambda kv: (kv[0], kv[1][1:]), ValueError, "v must have the shape of k"),
@@ -138,11 +154,29 @@ BAD_TENSORS = [
     ("scale", lambda _: math.nan, ValueError, "scale must be positive"),
     ("scale", lambda _: "1", TypeError, "scale must be a number"),
     ("out_scale", lambda _: math.inf, ValueError, "out_scale must be finite"),
+    ("k_scale", lambda _: -1.0, ValueError, "k_scale must be positive"),
+    ("v_scale", lambda _: math.nan, ValueError, "v_scale must be finite"),
+    ("k_scale", torch.Tensor.half, TypeError, "k_scale must have dtype float32, got float16"),
+    ("v_scale", lambda t: t.repeat(4), ValueError, r"v_scale must have .*\[2\], got .*\[8\]"),
+    ("window_left", lambda _: -2, ValueError, "window_left must be from -1"),
+    ("chunk_size", lambda _: 1 << 30, ValueError, "chunk_size must be from 0"),
+    ("soft_cap", lambda _: -1.0, ValueError, "soft_cap must be positive"),
+    ("soft_cap", lambda _: math.inf, ValueError, "soft_cap must be positive and finite"),
+    ("sinks", lambda t: t[:2], ValueError, r"sinks must have shape \[8\], got \[2\]"),
+    ("sinks", torch.Tensor.bfloat16, TypeError, "sinks must have dtype float32"),
+    ("sinks", torch.Tensor.tolist, TypeError, "sinks must be a tensor"),
+    ("alibi_slopes", lambda t: t[None], ValueError, r"alibi_slopes must have shape \[8\]"),
+    ("mask", torch.Tensor.float, TypeError, "mask must have dtype bool or uint8, got float32"),
+    ("mask", lambda t: t[None], ValueError, "mask must have 1, 2 or 3 axes"),
+    ("mask", lambda t: t[:2], ValueError, "mask must cover 3 requests"),
+    ("mask", _every_other, ValueError, "mask must have a last stride of 1"),
+    ("draft_mask", lambda t: t[1:], ValueError, r"draft_mask must have shape \[23, \*\]"),
 ]
 # These disagree with the object or its plan.
 BAD_RUNS = [
     ("q", lambda q: q[:, :4], ValueError, r"q must have shape \[\*, 8, 128\], got \[23, 4, 128\]"),
     ("q", lambda q: q[..., :64], ValueError, "q must have shape"),
+    ("kv_cache", lambda kv: (kv[0], kv[1][..., :64]), ValueError, "v must have 128 channels"),
     ("kv_cache", _both(lambda t: t[:, :8]), ValueError, "k must have 16 tokens a page, got 8"),
     ("kv_cache", _both(lambda t: t.transpose(1, 2)), ValueError, "k must have 2 heads, got 16"),
     ("page_table", lambda t: t[0], ValueError, "page_table must be dense, as planned"),
@@ -154,9 +188,17 @@ BAD_ON_A_GPU = [
     ("kv_cache", _both(torch.Tensor.cpu), ValueError, "k must be on cuda:0, got cpu"),
     *[
         (name, torch.Tensor.cpu, ValueError, f"{name} must be on cuda:0, got cpu")
-        for name in ("q", "out", "lse", "page_table")
+        for name in ("q", "out", "lse", "page_table", "k_scale", "sinks", "alibi_slopes", "mask")
     ],
 ]
+
+
+def _options(device):
+    """Good values of the tensors that a run may go without."""
+    ones = torch.ones(8, device=device)
+    mask = torch.ones(3, 23, 40, dtype=torch.bool, device=device)
+    scales = {"k_scale": ones[:2], "v_scale": ones[:2]}
+    return scales | {"sinks": ones, "alibi_slopes": ones, "mask": mask, "draft_mask": mask[0]}
 
 
 def _refuses(device, op, name, spoil, error, words):
@@ -168,7 +210,7 @@ def _refuses(device, op, name, spoil, error, words):
         call, good = octavo.attend, good | batch.indices | {"causal": True}
     good["page_table"] = batch.indices["page_table"]
     with pytest.raises(error, match=f"^{op}: {words}"):
-        call(**good | {name: spoil(good.get(name))})
+        call(**good | {name: spoil((_options(device) | good).get(name))})
     result.check_untouched()
     call(**good)
     result.check(batch.expected())
@@ -182,6 +224,17 @@ def test_run(device, name, spoil, error, words):
 @pytest.mark.parametrize(("name", "spoil", "error", "words"), BAD_TENSORS)
 def test_attend(device, name, spoil, error, words):
     _refuses(device, "attend", name, spoil, error, words)
+
+
+def test_two_masks(device):
+    batch, options = _batch(device), _options(device)
+    with pytest.raises(ValueError, match="mask must be left out when draft_mask is given"):
+        batch.run(batch.planned(), **options)
+
+
+def test_ranks_need_the_global_lengths(device):
+    with pytest.raises(TypeError, match=r"^Attention.plan: global_kv_lens must be a tensor"):
+        _batch(device).planned(dcp_world=2)
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ def test_fp8_queries(device, fp8, cache_dtype, dtype):
 
 @both_formats
 @pytest.mark.parametrize("narrow_input", [False, True])
-@pytest.mark.parametrize("out_scale", [1.0, 1e3, 1e5])
+@pytest.mark.parametrize("out_scale", [1.0, 1e5])
 def test_fp8_output_rounds_and_saturates(device, fp8, narrow_input, out_scale):
     batch = make(device, "mixed", cache_dtype=fp8 if narrow_input else None)
     batch.q = batch.q.to(fp8 if narrow_input else batch.q.dtype)

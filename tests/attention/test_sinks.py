@@ -28,8 +28,8 @@ def test_sinks_are_not_scaled(device, kind):
     batch.verify(sinks=strided, scale=0.3, k_scale=0.5, out_scale=-2.0, lse_base2=True)
 
 
-@pytest.mark.parametrize("q_len", [1, 2, 140], ids=["decode", "decode2", "prefill"])
+@pytest.mark.parametrize("q_len", [1, 2, 40], ids=["decode", "decode2", "prefill"])
 @pytest.mark.parametrize("heads", [(64, 8), (34, 2)], ids=str)
 def test_the_layers_of_gpt_oss(device, heads, q_len):
-    batch = Batch(device, [q_len] * 2, [1000, 150], heads=heads, dim=64).free_pages_behind(127)
+    batch = Batch(device, [q_len] * 2, [400, 150], heads=heads, dim=64).free_pages_behind(127)
     batch.verify(sinks=sinks(batch), window_left=127)

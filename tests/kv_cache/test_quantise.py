@@ -78,6 +78,15 @@ def test_every_bfloat16_rounds_as_torch_does_and_saturates(device, cache_dtype):
         assert torch.equal(bits(stored)[~k.isnan()], bits(wanted)[~k.isnan()])
 
 
+@pytest.mark.parametrize("cache_dtype", [FLOAT8S[0], torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dims", [(192, 128), (8, 64), (16, 3)], ids=str)
+def test_values_of_another_width(device, cache_dtype, dims):
+    step, other = (Step(device, torch.bfloat16, cache_dtype, dim=dim) for dim in dims)
+    step.v, step.frames[1] = other.v, other.frames[1]
+    step.append()
+    step.check()
+
+
 def test_the_bits_of_the_fused_form(device):
     step, fused = (Step(device, torch.bfloat16, FLOAT8S[0]) for _ in range(2))
     scales = {"k_scale": 0.01 + torch.rand(3, device=device), "v_scale": 0.3}

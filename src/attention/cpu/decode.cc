@@ -13,6 +13,7 @@
 
 #include <cstring>
 
+#include "attention/cpu/logits-inl.h"
 #include "attention/cpu/tile.h"
 #include "octavo/limits.h"
 #include "simd/convert-inl.h"
@@ -22,11 +23,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace octavo::attention::cpu::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-namespace sv = simd::HWY_NAMESPACE;
-using sv::Floats;
-using sv::kLanes;
 
 constexpr int kBlockKeys = 16;
 // Vectors of sums in either product: enough to hide the latency of two multiply-add units.
@@ -45,7 +41,15 @@ struct Row {
   HWY_ALIGN float total[limits::kMaxHeadDim];
   HWY_ALIGN float sums[kLanes];
   float max;
-  int visible_keys;
+  KeyRange plain;  // A whole block of these keys needs nothing done to its products.
+  Sight sight;
+  Bias bias;
+};
+
+// The rows of a tile.
+struct Member {
+  Row* rows;
+  Scoring scoring;
 };
 
 // Prefetches a list of rows in small steps.
@@ -140,12 +144,29 @@ HWY_INLINE void score(const Row* rows, Operand<T> k, int num_keys, int dim, Scor
   }
 }
 
-// Turns the first `seen` scores into weights and the rest into 0. Returns the factor by which the
-// row's total so far shrinks.
-HWY_INLINE float softmax(Row& row, float* scores, int seen, float scale_log2) {
+// Turns a row's products into scores, with -inf for the keys that it does not see.
+HWY_NOINLINE void apply_options(const RunParams& p, const Row& row, const Block& block,
+                                LogitScale scale, float* scores) {
+  if (p.general_logits) {
+    const sv::Tag d;
+    const IntTag di;
+    const auto steps = hn::Mul(hn::Iota(di, 0), hn::Set(di, p.geometry.dcp_world.value()));
+    for (int key = 0; key < block.count; key += kLanes) {
+      const int distance = p.geometry.position_of(block.begin + key) - row.bias.position;
+      make_logits(scores + key, scale, hn::Set(d, row.bias.slope),
+                  hn::Add(steps, hn::Set(di, distance)));
+    }
+  }
+  const uint64_t seen = block.seen_by(row.sight, p.custom_mask);
+  for (int key = 0; key < kBlockKeys; ++key) {
+    scores[key] = (seen >> key & 1) != 0 ? scores[key] : -kInfinity;
+  }
+}
+
+// Turns scores into weights. Returns the factor by which the row's total so far shrinks.
+HWY_INLINE float softmax(Row& row, float* scores, float scale_log2) {
   const sv::Tag d;
   const Floats scale = hn::Set(d, scale_log2);
-  if (HWY_UNLIKELY(seen < kBlockKeys)) std::fill(scores + seen, scores + kBlockKeys, -kInfinity);
   Floats top = hn::Load(d, scores);
   for (int key = kLanes; key < kBlockKeys; key += kLanes)
     top = hn::Max(top, hn::Load(d, scores + key));
@@ -218,28 +239,38 @@ HWY_INLINE void weigh(Row* rows, Operand<T>& v, const Weights<kRows>& weights, i
 }
 
 template <class T, int kRows>
-HWY_NOINLINE void attend_block(Row* rows, const Block& block, const Operand<T>& k, Operand<T> v,
-                               int dim, float scale_log2) {
+HWY_NOINLINE void attend_block(const RunParams& p, Row* rows, const Scoring& scoring,
+                               const Block& block, const Operand<T>& k, Operand<T> v) {
   Weights<kRows> weights;
-  weights.num_keys = block.seen(rows[kRows - 1].visible_keys);
-  score<T, kRows>(rows, k, weights.num_keys, dim, weights.of_keys);
+  weights.num_keys = block.before(rows[kRows - 1].sight.keys.end);
+  score<T, kRows>(rows, k, weights.num_keys, p.geometry.head_dim, weights.of_keys);
   for (int i = 0; i < kRows; ++i) {
-    weights.keep[i] =
-        softmax(rows[i], weights.of_keys[i], block.seen(rows[i].visible_keys), scale_log2);
+    if (HWY_UNLIKELY(block.count < kBlockKeys || block.begin < rows[i].plain.begin ||
+                     block.end > rows[i].plain.end)) {
+      apply_options(p, rows[i], block, scoring.general, weights.of_keys[i]);
+    }
+    weights.keep[i] = softmax(rows[i], weights.of_keys[i], scoring.to_log2);
   }
-  weigh<T, kRows, kSums / kRows>(rows, v, weights, 0, dim);
+  weigh<T, kRows, kSums / kRows>(rows, v, weights, 0, p.geometry.head_dim_v);
 }
 
 // Rows go in fours, then a two or a one. A last three is padded with a copy of its last row.
-template <class T>
-void start_rows(const RunParams& p, const Tile& tile, Row* rows) {
-  const int dim = p.geometry.head_dim;
+// Returns how many that makes.
+int start_rows(const RunParams& p, const Tile& tile, Row* rows) {
   const int count = tile.num_rows + (tile.num_rows % kMaxRows == 3 ? 1 : 0);
   for (int i = 0; i < count; ++i) {
-    const int row = std::min(i, tile.num_rows - 1);
-    rows[i] = {.max = kLowestScore, .visible_keys = tile.visible_keys(row)};
-    sv::convert_row(reinterpret_cast<const T*>(tile.at(p.q, row)), rows[i].q, dim);
+    const int index = std::min(i, tile.num_rows - 1);
+    Row& row = rows[i];
+    std::fill(row.q + p.geometry.head_dim, row.q + round_up(p.geometry.head_dim, kLanes), 0.0F);
+    read_query(p, tile, index, row.q);
+    std::fill_n(row.total, round_up(p.geometry.head_dim_v, kLanes), 0.0F);
+    std::fill_n(row.sums, kLanes, 0.0F);
+    row.max = kLowestScore;
+    row.sight = tile.sight(p, index);
+    row.plain = p.general_logits ? KeyRange{0, 0} : row.sight.keys;
+    row.bias = tile.bias(p, index);
   }
+  return count;
 }
 
 using TeamRows = std::array<const char*, kMaxTeamSize * kBlockKeys>;
@@ -259,32 +290,40 @@ void list_rows(std::span<const Tile> team, const KvPlane& plane, const char* con
 }
 
 template <class T>
-void attend_rows(const RunParams& p, const Tile& tile, Row* rows, const Block& block,
+void attend_rows(const RunParams& p, const Tile& tile, const Member& member, const Block& block,
                  const char* const* next_k, const char* const* next_v) {
-  const int dim = p.geometry.head_dim;
   const int head = tile.pack.kv_head;
-  const Operand<T> k{block.k.data(), head * p.kv.k.head_stride, {next_k, dim * sizeof(T)}};
-  const Operand<T> v{block.v.data(), head * p.kv.v.head_stride, {next_v, dim * sizeof(T)}};
+  const Operand<T> k{
+      block.k.data(), head * p.kv.k.head_stride, {next_k, p.geometry.head_dim * sizeof(T)}};
+  const Operand<T> v{
+      block.v.data(), head * p.kv.v.head_stride, {next_v, p.geometry.head_dim_v * sizeof(T)}};
+  const auto& [rows, scoring] = member;
   int row = 0;
   for (; row + 2 < tile.num_rows; row += kMaxRows) {
-    attend_block<T, kMaxRows>(rows + row, block, k, v, dim, p.scale_log2);
+    attend_block<T, kMaxRows>(p, rows + row, scoring, block, k, v);
   }
-  if (tile.num_rows - row == 2) attend_block<T, 2>(rows + row, block, k, v, dim, p.scale_log2);
-  if (tile.num_rows - row == 1) attend_block<T, 1>(rows + row, block, k, v, dim, p.scale_log2);
+  if (tile.num_rows - row == 2) attend_block<T, 2>(p, rows + row, scoring, block, k, v);
+  if (tile.num_rows - row == 1) attend_block<T, 1>(p, rows + row, scoring, block, k, v);
 }
 
-template <class T>
-void attend_team(const RunParams& p, std::span<const Tile> team) {
-  Row rows[kMaxTeamSize][kDecodeRows];
-  for (size_t i = 0; i < team.size(); ++i) start_rows<T>(p, team[i], rows[i]);
+}  // namespace
 
+void decode(const RunParams& p, std::span<const Tile> team) {
+  Row rows[kMaxTeamSize * kDecodeRows];
+  Member members[kMaxTeamSize];
+  for (size_t i = 0, used = 0; i < team.size(); ++i) {
+    members[i] = {rows + used, Scoring(p, team[i])};
+    used += start_rows(p, team[i], rows + used);
+  }
+
+  const auto attend = with_stored_type(p.kv.dtype, []<class T>(T) { return &attend_rows<T>; });
   const Tile& first = team.front();
   Block blocks[2];
   blocks[0].locate(p, first, first.keys.begin);
   for (int turn = 0; blocks[turn].begin < first.keys.end; turn ^= 1) {
     const Block& block = blocks[turn];
     Block& next = blocks[turn ^ 1];
-    next.locate(p, first, block.begin + kBlockKeys);
+    next.locate(p, first, block.end);
     if (block.count == 0) continue;
     const Block& ahead = next.count > 0 ? next : block;
     TeamRows next_k;
@@ -297,23 +336,18 @@ void attend_team(const RunParams& p, std::span<const Tile> team) {
       prefetch(ahead.v[key], 1);
     }
     for (size_t i = 0; i < team.size(); ++i) {
-      attend_rows<T>(p, team[i], rows[i], block, &next_k[i * kBlockKeys], &next_v[i * kBlockKeys]);
+      attend(p, team[i], members[i], block, &next_k[i * kBlockKeys], &next_v[i * kBlockKeys]);
     }
   }
 
   const sv::Tag d;
   for (size_t i = 0; i < team.size(); ++i) {
     for (int r = 0; r < team[i].num_rows; ++r) {
-      const Row& row = rows[i][r];
-      finish_row(p, team[i], r, row.total, row.max, sv::sum_of_lanes(d, hn::Load(d, row.sums)));
+      const Row& row = members[i].rows[r];
+      finish_row(p, team[i], r, row.total, row.max * members[i].scoring.to_log2,
+                 sv::sum_of_lanes(d, hn::Load(d, row.sums)));
     }
   }
-}
-
-}  // namespace
-
-void decode(const RunParams& p, std::span<const Tile> team) {
-  with_host_type(p.kv.dtype, []<class T>(T) { return &attend_team<T>; })(p, team);
 }
 
 }  // namespace octavo::attention::cpu::HWY_NAMESPACE

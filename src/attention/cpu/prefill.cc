@@ -5,12 +5,16 @@
 // elements of K or V, broadcast, times lines of a panel. K and V need no transpose either. A block
 // of them is converted to float32 once and serves every panel.
 //
-// Masking: a panel stops at the last key that its last row sees, so little work is masked away.
+// Masking: a panel takes only the keys that some row of it sees, so little work is masked away. A
+// hidden key adds exactly 0 to a row, whose bits therefore do not depend on the rows beside it.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "attention/cpu/prefill.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <bit>
+
+#include "attention/cpu/logits-inl.h"
 #include "attention/cpu/tile.h"
 #include "octavo/limits.h"
 #include "simd/convert-inl.h"
@@ -21,18 +25,17 @@ HWY_BEFORE_NAMESPACE();
 namespace octavo::attention::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-namespace sv = simd::HWY_NAMESPACE;
-using sv::Floats;
-using sv::kLanes;
-
 constexpr int kPanelRows = 2 * kLanes;
 // Lines of a panel that one product keeps in registers: 12 of AVX2's 16 vectors, or 16 of 32.
 constexpr int kStrip = kLanes >= 16 ? 8 : 6;
 constexpr int kShortStrip = 4;
 constexpr int kBlockKeys = 48;
+// Wider heads are taken in slices of this many columns, so that operands stay close together.
+constexpr int kSliceColumns = 128;
 // The extra cache line spreads a column over all the sets of the L1 cache.
-constexpr int kKvStride = limits::kMaxHeadDim + 16;
+constexpr int kKvStride = kSliceColumns + 16;
+// Of the queries and totals of a tile.
+constexpr int kTileLines = kPrefillRows / kPanelRows * 2 * limits::kMaxHeadDim;
 static_assert(kPrefillRows % kPanelRows == 0 && kBlockKeys % kStrip == 0);
 static_assert(limits::kHeadDimStep % kShortStrip == 0);
 
@@ -41,17 +44,25 @@ struct alignas(kLanes * sizeof(float)) Line {
   float rows[kPanelRows];
 };
 
+// Rows beyond the tile's repeat its last.
 struct Panel {
-  Line q[limits::kMaxHeadDim];
-  Line total[limits::kMaxHeadDim];
   Line max;
   Line sum;
-  int visible_keys[kPanelRows];  // Rows beyond the tile's repeat its last.
+  Line slopes;
+  HWY_ALIGN int32_t positions[kPanelRows];
+  Sight sights[kPanelRows];
+  Line* q;
+  Line* total;
 };
 
-struct Operands {
-  HWY_ALIGN float k[kBlockKeys * kKvStride];
-  HWY_ALIGN float v[kBlockKeys * kKvStride];
+using Block = KeyBlock<kBlockKeys>;
+
+// The keys or the values of a block.
+struct Operand {
+  HWY_ALIGN float slices[limits::kMaxHeadDim / kSliceColumns][kBlockKeys * kKvStride];
+
+  // The slice that starts at `column`, from `key` on.
+  float* slice(int column, int64_t key) { return slices[column / kSliceColumns] + key * kKvStride; }
 };
 
 // out[i] = keep * out[i] + the sum over j < depth of scalars(i, j) * lines[j], for i < kCount.
@@ -111,82 +122,171 @@ void softmax(Panel& panel, Line* scores, int num_keys, float scale_log2, Line& k
   }
 }
 
-HWY_NOINLINE void attend_block(Panel& panel, const KeyBlock<kBlockKeys>& block,
-                               const Operands& operands, int dim, float scale_log2) {
-  const int num_keys = block.seen(panel.visible_keys[kPanelRows - 1]);
-  if (num_keys == 0) return;
-  Line scores[kBlockKeys];
-  for (int64_t key = 0; key < num_keys; key += kStrip) {
-    multiply<kStrip, kKvStride, 1>(operands.k + key * kKvStride, panel.q, dim, nullptr,
+// Keys are counted within the block here.
+HWY_NOINLINE void score(const Panel& panel, Operand& k, KeyRange keys, int dim, Line* scores) {
+  for (int64_t key = keys.begin - keys.begin % kStrip; key < keys.end; key += kStrip) {
+    multiply<kStrip, kKvStride, 1>(k.slice(0, key), panel.q, std::min(dim, kSliceColumns), nullptr,
                                    scores + key);
   }
-  for (int row = 0; block.seen(panel.visible_keys[row]) < num_keys; ++row) {
-    for (int key = block.seen(panel.visible_keys[row]); key < num_keys; ++key) {
-      scores[key].rows[row] = -kInfinity;
+  if (HWY_LIKELY(dim <= kSliceColumns)) return;
+  Line ones;
+  std::fill_n(ones.rows, kPanelRows, 1.0F);
+  for (int column = kSliceColumns; column < dim; column += kSliceColumns) {
+    for (int64_t key = keys.begin - keys.begin % kStrip; key < keys.end; key += kStrip) {
+      multiply<kStrip, kKvStride, 1>(k.slice(column, key), panel.q + column,
+                                     std::min(dim - column, kSliceColumns), &ones, scores + key);
     }
-  }
-  Line keep;
-  softmax(panel, scores, num_keys, scale_log2, keep);
-  int column = 0;
-  for (; (dim - column) % kStrip != 0; column += kShortStrip) {
-    multiply<kShortStrip, 1, kKvStride>(operands.v + column, scores, num_keys, &keep,
-                                        panel.total + column);
-  }
-  for (; column < dim; column += kStrip) {
-    multiply<kStrip, 1, kKvStride>(operands.v + column, scores, num_keys, &keep,
-                                   panel.total + column);
   }
 }
 
-template <class T>
-void start_panel(const RunParams& p, const Tile& tile, int first_row, Panel& panel) {
+HWY_NOINLINE void weigh(const float* values, const Line* weights, int num_keys, int width,
+                        const Line& keep, Line* total) {
+  int column = 0;
+  for (; (width - column) % kStrip != 0; column += kShortStrip) {
+    multiply<kShortStrip, 1, kKvStride>(values + column, weights, num_keys, &keep, total + column);
+  }
+  for (; column < width; column += kStrip) {
+    multiply<kStrip, 1, kKvStride>(values + column, weights, num_keys, &keep, total + column);
+  }
+}
+
+void make_panel_logits(const Geometry& geometry, const Panel& panel, LogitScale scale,
+                       const Block& block, KeyRange keys, Line* scores) {
+  const IntTag di;
+  for (int key = keys.begin; key < keys.end; ++key) {
+    const auto position = hn::Set(di, geometry.position_of(block.begin + key));
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      make_logits(scores[key].rows + lane, scale, hn::Load(sv::Tag{}, panel.slopes.rows + lane),
+                  hn::Sub(position, hn::Load(di, panel.positions + lane)));
+    }
+  }
+}
+
+// Which keys of a block each row of a panel sees.
+class Seen {
+ public:
+  Seen(const RunParams& p, const Panel& panel, const Block& block) {
+    all_ = p.custom_mask.form == MaskForm::kNone &&
+           panel.sights[kPanelRows - 1].keys.begin <= block.begin &&
+           panel.sights[0].keys.end >= block.end;
+    if (all_) {
+      keys_ = {0, block.count};
+      return;
+    }
+    uint64_t any = 0;
+    for (int row = 0; row < kPanelRows; ++row) {
+      const bool same_token = row > 0 && panel.positions[row] == panel.positions[row - 1];
+      rows_[row] = same_token ? rows_[row - 1] : block.seen_by(panel.sights[row], p.custom_mask);
+      any |= rows_[row];
+    }
+    if (any != 0) keys_ = {std::countr_zero(any), static_cast<int>(std::bit_width(any))};
+  }
+
+  // From the first key that some row sees to the last.
+  KeyRange keys() const { return keys_; }
+
+  void hide_others(Line* scores) const {
+    if (all_) return;
+    const uint64_t range = (uint64_t{1} << keys_.end) - (uint64_t{1} << keys_.begin);
+    for (int row = 0; row < kPanelRows; ++row) {
+      for (uint64_t hidden = range & ~rows_[row]; hidden != 0; hidden &= hidden - 1) {
+        scores[std::countr_zero(hidden)].rows[row] = -kInfinity;
+      }
+    }
+  }
+
+ private:
+  uint64_t rows_[kPanelRows];
+  KeyRange keys_{0, 0};
+  bool all_;
+};
+
+void attend_block(const RunParams& p, Panel& panel, const Scoring& scoring, const Block& block,
+                  Operand& k, Operand& v) {
+  const Seen seen(p, panel, block);
+  const KeyRange keys = seen.keys();
+  if (keys.size() == 0) return;
+  Line scores[kBlockKeys];
+  score(panel, k, keys, p.geometry.head_dim, scores);
+  if (p.general_logits) make_panel_logits(p.geometry, panel, scoring.general, block, keys, scores);
+  seen.hide_others(scores);
+  Line keep;
+  softmax(panel, scores + keys.begin, keys.size(), scoring.to_log2, keep);
+  const int dim = p.geometry.head_dim_v;
+  for (int column = 0; column < dim; column += kSliceColumns) {
+    weigh(v.slice(column, keys.begin), scores + keys.begin, keys.size(),
+          std::min(dim - column, kSliceColumns), keep, panel.total + column);
+  }
+}
+
+void start_panel(const RunParams& p, const Tile& tile, int first_row, Line* lines, Panel& panel) {
   const int dim = p.geometry.head_dim;
+  panel.q = lines;
+  panel.total = lines + dim;
   for (int lane = 0; lane < kPanelRows; ++lane) {
     const int row = std::min(first_row + lane, tile.num_rows - 1);
     HWY_ALIGN float q[limits::kMaxHeadDim];
-    sv::convert_row(reinterpret_cast<const T*>(tile.at(p.q, row)), q, dim);
+    read_query(p, tile, row, q);
     for (int i = 0; i < dim; ++i) panel.q[i].rows[lane] = q[i];
     panel.max.rows[lane] = kLowestScore;
-    panel.visible_keys[lane] = tile.visible_keys(row);
+    panel.sights[lane] = tile.sight(p, row);
+    const Bias bias = tile.bias(p, row);
+    panel.slopes.rows[lane] = bias.slope;
+    panel.positions[lane] = bias.position;
   }
-  std::fill_n(panel.total, dim, Line{});
+  std::fill_n(panel.total, p.geometry.head_dim_v, Line{});
   panel.sum = {};
 }
 
+// One head's keys or values in the cache.
+struct Source {
+  int64_t offset;
+  int dim;
+};
+
 // Fills whole strips, since the scores are computed by strips.
 template <class T>
-void convert_block(const RunParams& p, int kv_head, const KeyBlock<kBlockKeys>& block,
-                   Operands& operands) {
-  const int dim = p.geometry.head_dim;
-  for (int64_t key = 0; key < round_up(block.count, kStrip); ++key) {
-    sv::convert_row(reinterpret_cast<const T*>(block.k[key] + kv_head * p.kv.k.head_stride),
-                    operands.k + key * kKvStride, dim);
-    sv::convert_row(reinterpret_cast<const T*>(block.v[key] + kv_head * p.kv.v.head_stride),
-                    operands.v + key * kKvStride, dim);
+void convert_block(const char* const* rows, int count, Source source, Operand& operand) {
+  for (int64_t key = 0; key < round_up(count, kStrip); ++key) {
+    const auto* row = reinterpret_cast<const T*>(rows[key] + source.offset);
+    for (int column = 0; column < source.dim; column += kSliceColumns) {
+      sv::convert_row(row + column, operand.slice(column, key),
+                      std::min(source.dim - column, kSliceColumns));
+    }
   }
 }
 
-template <class T>
-void attend_tile(const RunParams& p, const Tile& tile) {
-  const int dim = p.geometry.head_dim;
-  const int num_panels = ceil_div(tile.num_rows, kPanelRows);
-  Panel panels[kPrefillRows / kPanelRows];
-  for (int i = 0; i < num_panels; ++i) start_panel<T>(p, tile, i * kPanelRows, panels[i]);
+}  // namespace
 
-  Operands operands;
-  KeyBlock<kBlockKeys> blocks[2];
+void prefill(const RunParams& p, const Tile& tile) {
+  const Source keys{tile.pack.kv_head * p.kv.k.head_stride, p.geometry.head_dim};
+  const Source values{tile.pack.kv_head * p.kv.v.head_stride, p.geometry.head_dim_v};
+  const int num_panels = ceil_div(tile.num_rows, kPanelRows);
+  Line lines[kTileLines];
+  Panel panels[kPrefillRows / kPanelRows];
+  for (int i = 0; i < num_panels; ++i) {
+    start_panel(p, tile, i * kPanelRows, lines + int64_t{i} * (keys.dim + values.dim), panels[i]);
+  }
+
+  const Scoring scoring(p, tile);
+  const auto convert = with_stored_type(p.kv.dtype, []<class T>(T) { return &convert_block<T>; });
+  const size_t bytes = element_bytes(p.kv.dtype);
+  Operand k;
+  Operand v;
+  Block blocks[2];
   blocks[0].locate(p, tile, tile.keys.begin);
   for (int turn = 0; blocks[turn].begin < tile.keys.end; turn ^= 1) {
-    const auto& block = blocks[turn];
-    auto& next = blocks[turn ^ 1];
-    next.locate(p, tile, block.begin + kBlockKeys);
-    convert_block<T>(p, tile.pack.kv_head, block, operands);
+    const Block& block = blocks[turn];
+    Block& next = blocks[turn ^ 1];
+    next.locate(p, tile, block.end);
+    convert(block.k.data(), block.count, keys, k);
+    convert(block.v.data(), block.count, values, v);
     for (int i = 0; i < num_panels; ++i) {
       for (int key = i; key < next.count; key += num_panels) {
-        prefetch(next.k[key] + tile.pack.kv_head * p.kv.k.head_stride, dim * sizeof(T));
-        prefetch(next.v[key] + tile.pack.kv_head * p.kv.v.head_stride, dim * sizeof(T));
+        prefetch(next.k[key] + keys.offset, keys.dim * bytes);
+        prefetch(next.v[key] + values.offset, values.dim * bytes);
       }
-      attend_block(panels[i], block, operands, dim, p.scale_log2);
+      attend_block(p, panels[i], scoring, block, k, v);
     }
   }
 
@@ -194,15 +294,9 @@ void attend_tile(const RunParams& p, const Tile& tile) {
     const Panel& panel = panels[row / kPanelRows];
     const int lane = row % kPanelRows;
     HWY_ALIGN float total[limits::kMaxHeadDim];
-    for (int i = 0; i < dim; ++i) total[i] = panel.total[i].rows[lane];
-    finish_row(p, tile, row, total, panel.max.rows[lane], panel.sum.rows[lane]);
+    for (int i = 0; i < values.dim; ++i) total[i] = panel.total[i].rows[lane];
+    finish_row(p, tile, row, total, panel.max.rows[lane] * scoring.to_log2, panel.sum.rows[lane]);
   }
-}
-
-}  // namespace
-
-void prefill(const RunParams& p, const Tile& tile) {
-  with_host_type(p.kv.dtype, []<class T>(T) { return &attend_tile<T>; })(p, tile);
 }
 
 }  // namespace octavo::attention::cpu::HWY_NAMESPACE

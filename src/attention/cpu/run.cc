@@ -13,24 +13,25 @@ Tile make_tile(const RunParams& p, const Request& request, int request_index, in
                int first_token, KeyRange keys) {
   const Pack pack = p.geometry.pack_at(pack_index);
   const int tokens = std::clamp(p.tokens_present(request) - first_token, 0, p.geometry.tile_tokens);
-  if (!p.keys_exist(request, request_index, keys.end)) keys = {0, 0};
+  if (tokens == 0 || !p.keys_exist(request, request_index, keys.end)) keys = {0, 0};
   return {request,
           request_index,
           pack,
           first_token,
           tokens * pack.num_heads,
           keys,
-          p.is_causal(*p.plan.header)};
+          p.mask_in_force(*p.plan.header)};
 }
 
 void run_segment(const RunParams& p, const Segment& segment, int team) {
   const Geometry& geometry = p.geometry;
   const int64_t slot_floats = geometry.partial_floats(kDecodeRows);
+  const KeyRange keys = segment_keys(geometry, p.mask_in_force(*p.plan.header), segment);
   std::array<Tile, kMaxTeamSize> storage;
   const std::span tiles(storage.data(), geometry.team_size);
   for (int member = 0; member < geometry.team_size; ++member) {
-    tiles[member] = make_tile(p, segment.request, segment.request_index,
-                              segment.first_pack + member, 0, {segment.key_begin, segment.key_end});
+    tiles[member] =
+        make_tile(p, segment.request, segment.request_index, segment.first_pack + member, 0, keys);
     if (segment.parts == 1) continue;
     const auto offset = [&](int part) {
       return decode_slot(geometry, segment, part, member) * slot_floats;
@@ -59,9 +60,9 @@ void run_item(const RunParams& p, int index) {
   const PlanHeader& header = *p.plan.header;
   const PrefillItem item = prefill_item(p.geometry, p.plan.entries, header.num_entries, index);
   Tile tile = make_tile(p, item.request, item.request_index, item.pack_index, item.first_token,
-                        prefill_keys(p.geometry, item, p.is_causal(header)));
+                        prefill_keys(p.geometry, p.mask_in_force(header), item));
   if (item.splits > 1) {
-    const int64_t slot_floats = p.geometry.partial_floats(kPrefillRows);
+    const int64_t slot_floats = p.geometry.partial_floats(p.geometry.prefill_rows);
     float* first = p.prefill_partials + item.first_slot * slot_floats;
     tile.split = {item.split,
                   item.splits,
@@ -76,7 +77,7 @@ void run_item(const RunParams& p, int index) {
 
 void clear_unowned_rows(const RunParams& p) {
   const PlanHeader& header = *p.plan.header;
-  const size_t head_bytes = static_cast<size_t>(p.geometry.head_dim) * element_bytes(p.kv.dtype);
+  const size_t head_bytes = static_cast<size_t>(p.geometry.head_dim_v) * element_bytes(p.dtype);
   for (int row = p.first_unowned_row(header); row < p.num_rows; ++row) {
     if (!p.is_unowned(header, row)) continue;
     for (int head = 0; head < p.geometry.num_qo_heads; ++head) {

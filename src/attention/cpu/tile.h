@@ -1,5 +1,6 @@
 // The unit of work on the CPU: some query rows that share a KV head, over one range of keys.
-// Kernels compute in float32 and in base 2, and keep their operands on the stack (under 256 KiB).
+// Kernels compute in float32 and in base 2, and keep their operands on the stack (under 1 MiB,
+// most of which only the widest heads touch).
 #pragma once
 
 #include <algorithm>
@@ -20,7 +21,7 @@ struct Split {
   int part = 0;
   int parts = 1;
   uint32_t* arrivals = nullptr;
-  // Partial results hold, for each row, head_dim normalised values and then the LSE.
+  // Partial results hold, for each row, head_dim_v normalised values and then the LSE.
   float* first_partial = nullptr;
   float* second_partial = nullptr;
   int64_t partial_stride = 0;  // From the second on.
@@ -28,6 +29,12 @@ struct Split {
   float* partial(int index) const {
     return index == 0 ? first_partial : second_partial + (index - 1) * partial_stride;
   }
+};
+
+// Which keys a row sees.
+struct Sight {
+  KeyRange keys;
+  MaskRow custom;
 };
 
 // Row r is head r % pack.num_heads of token r / pack.num_heads.
@@ -38,31 +45,53 @@ struct Tile {
   int first_token;
   int num_rows;
   KeyRange keys;  // Checked with RunParams::keys_exist.
-  bool causal;
+  Mask mask;
   Split split;
 
   int token(int row) const { return first_token + row / pack.num_heads; }
-  // Never falls from one row to the next.
-  int visible_keys(int row) const { return request.visible_keys(token(row), causal); }
+  int head(int row) const { return pack.first_head + row % pack.num_heads; }
   char* at(const Rows& rows, int row) const {
-    return rows.at(request.q_begin + token(row), pack.first_head + row % pack.num_heads);
+    return rows.at(request.q_begin + token(row), head(row));
   }
+  // Neither end of the keys falls from one row to the next.
+  Sight sight(const RunParams& p, int row) const {
+    return {visible_keys(p.geometry, mask, request, token(row)),
+            p.mask_row(request, request_index, token(row))};
+  }
+  Bias bias(const RunParams& p, int row) const { return p.bias(request, token(row), head(row)); }
+};
+
+// How a tile's products become weights. Plain scores are the products themselves, and general ones
+// are logits in base 2.
+struct Scoring {
+  LogitScale general;
+  float to_log2;  // Multiplies a score.
+
+  Scoring() = default;
+  Scoring(const RunParams& p, const Tile& tile)
+      : general(p.general_scale(tile.pack.kv_head)),
+        to_log2(p.general_logits ? 1.0F : general.scale) {}
 };
 
 // Where KV head 0 of the next keys of a tile lies. Keys on a bad page are left out, which keeps the
 // request's output finite.
 template <int kCapacity>
 struct KeyBlock {
+  static_assert(kCapacity < 64, "a set of keys is one word");
+
   std::array<const char*, kCapacity> k;
   std::array<const char*, kCapacity> v;
   int begin = 0;
+  int end = 0;
   int count = 0;
 
-  // Unless `count` is 0, the last key is repeated to fill the arrays.
+  // Blocks end at multiples of their capacity, so a row's bits do not depend on where its tile's
+  // keys begin. Unless `count` is 0, the last key is repeated to fill the arrays.
   void locate(const RunParams& p, const Tile& tile, int first_key) {
     begin = first_key;
+    end = std::min((begin / kCapacity + 1) * kCapacity, tile.keys.end);
     count = 0;
-    for (int key = begin; key < std::min(begin + kCapacity, tile.keys.end); ++key) {
+    for (int key = begin; key < end; ++key) {
       const auto [page, token] = p.place_of(tile.request, tile.request_index, key);
       if (page < 0) continue;
       k[count] = p.kv.k.row(page, token, 0);
@@ -73,8 +102,18 @@ struct KeyBlock {
     std::fill(v.begin() + count, v.end(), v[count - 1]);
   }
 
-  // How many of these keys a row sees.
-  int seen(int visible_keys) const { return std::clamp(visible_keys - begin, 0, count); }
+  // How many of these keys come before `key`.
+  int before(int key) const { return std::clamp(key - begin, 0, count); }
+
+  // Bit i is set if a row sees key i.
+  uint64_t seen_by(const Sight& sight, const CustomMask& mask) const {
+    const int first = before(sight.keys.begin);
+    const int last = before(sight.keys.end);
+    if (mask.form == MaskForm::kNone) return (uint64_t{1} << last) - (uint64_t{1} << first);
+    uint64_t seen = 0;
+    for (int i = first; i < last; ++i) seen |= uint64_t{sight.custom.allows(mask, begin + i)} << i;
+    return seen;
+  }
 };
 
 inline constexpr size_t kCacheLineBytes = 64;
@@ -89,8 +128,10 @@ void run_decode(const RunParams& p, std::span<const Tile> team);
 // A tile of at most kPrefillRows rows.
 void run_prefill(const RunParams& p, const Tile& tile);
 
+// Converts a row's query to float32.
+void read_query(const RunParams& p, const Tile& tile, int row, float* to);
 // Writes a row's output or its partial result. `total` is the sum of the values weighted by
-// 2^((score - max) * scale_log2), and `sum` that of the weights.
+// 2^(logit - max), and `sum` that of the weights.
 void finish_row(const RunParams& p, const Tile& tile, int row, const float* total, float max,
                 float sum);
 // Call once a tile's rows are finished. The last part to arrive merges all, in order.
