@@ -2,6 +2,7 @@
 // mix of them are one operation on requests that have some query rows and some keys.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -132,6 +133,7 @@ class Attention {
     int64_t scratch_bytes = 0;
     int num_requests = 0;
     int table_rank = 0;
+    int longest_keys = -1;  // Of one request; -1 as above.
     bool planned = false;
     bool captured = false;  // A replay may have planned since, so the counts say nothing.
     bool may_decode = true;
@@ -140,7 +142,7 @@ class Attention {
 
   AttentionSpec spec_;
   Device device_;
-  int num_workers_ = 1;
+  alignas(8) std::array<std::byte, 320> layout_{};  // Sizes that follow from the spec.
   uint32_t fault_owner_ = 0;
   Facts facts_;
 };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, overload
 
@@ -74,7 +75,11 @@ class Attention:
         if scratch is None:
             scratch = new_bytes(lib.attention_scratch_bytes(*spec), self._device)
         self._scratch = scratch
-        self._native_run = lib.attention_run
+        # Takes q, k, v, page_table, out, causal, window_left, soft_cap, scale, k_scale and v_scale,
+        # and optionally the rest. The flashinfer wrappers call it directly.
+        self._native_run = functools.partial(
+            lib.attention_run, self._record, self._state, self._scratch, self._is_hnd
+        )
         self._on_fault = on_fault
         self._on_gpu = gpu >= 0
         self._page_table: Tensor | None = None
@@ -237,31 +242,29 @@ class Attention:
             out = new_output("Attention.run", q, k, v)
         if return_lse and lse is None:
             lse = new_lse("Attention.run", q)
+        wide_q, wide_out = wide_tensors(q, k, out)
         self._native_run(
-            self._record,
-            self._state,
-            self._scratch,
             q,
             k,
             v,
-            self._is_hnd,
             page_table,
             out,
-            lse,
-            lse_base2,
             causal,
             window_left,
-            chunk_size,
+            soft_cap,
             scale,
             k_scale,
             v_scale,
             out_scale,
-            soft_cap,
+            lse,
+            lse_base2,
+            chunk_size,
             sinks,
             alibi_slopes,
             mask,
             draft_mask,
-            *wide_tensors(q, k, out),
+            wide_q,
+            wide_out,
         )
         return (out, lse) if return_lse and lse is not None else out
 
@@ -354,8 +357,9 @@ def attend(
     if isinstance(page_table, Tensor) and page_table.is_cpu and as_tensor("attend", "q", q).is_cuda:
         page_table = upload_table("attend", page_table, q.device)
     arguments = (
-        *(q, k, v, is_hnd("attend", layout), None, out, lse, lse_base2, None, None, None),
-        *(scale, k_scale, v_scale, out_scale, soft_cap, sinks, alibi_slopes, mask, draft_mask),
+        *(is_hnd("attend", layout), q, k, v, None, out, None, None, soft_cap),
+        *(scale, k_scale, v_scale, out_scale, lse, lse_base2, None),
+        *(sinks, alibi_slopes, mask, draft_mask),
         *wide_tensors(q, k, out),
         *(qo_indptr, kv_lens, page_table, kv_indptr, last_page_lens),
         *(causal, window_left, chunk_size, global_kv_lens),

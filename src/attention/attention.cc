@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <new>
 #include <optional>
 #include <type_traits>
 
 #include "attention/backends.h"
 #include "attention/checks.h"
 #include "attention/layout.h"
+#include "batch/convert.h"
 #include "core/gpu.h"
 #include "core/parallel.h"
 #include "octavo/limits.h"
@@ -24,6 +26,14 @@ using attention::RunParams;
 using attention::cuda::Kinds;
 
 static_assert(std::is_trivially_copyable_v<Attention>);
+
+static_assert(std::is_trivially_copyable_v<Layout>);
+
+template <size_t kBytes>
+const Layout& layout_in(const std::array<std::byte, kBytes>& storage) {
+  static_assert(sizeof(Layout) <= kBytes);
+  return *std::launder(reinterpret_cast<const Layout*>(storage.data()));
+}
 
 int workers_of(Device device) {
   return device.is_cuda() ? gpu::facts(device.index).num_sms : num_threads();
@@ -66,7 +76,7 @@ void start_plan(const Site& site, const CheckedBatch& batch, const AttentionBatc
 }
 
 // On a GPU, call inside a gpu::Scope.
-void start_run(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds) {
+void start_kernels(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds) {
   params.plan = site.layout.view(site.memory.state);
   params.num_teams = site.layout.num_teams();
   params.decode_partials = site.layout.decode_partials(site.memory.scratch);
@@ -86,6 +96,12 @@ void start_run(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds
       attention::cuda::place_masks(params.plan, params.custom_mask.packed, site.stream);
     attention::cuda::run(params, kinds, site.stream);
   }
+}
+
+void start_run(const Site& site, const AttentionArgs& args, RunParams& params, Kinds kinds) {
+  if (args.wide_q.present()) batch::convert(args.q, args.wide_q, site.stream);
+  start_kernels(site, params, kinds);
+  if (args.wide_out.present()) batch::convert(args.wide_out, args.out, site.stream);
 }
 
 std::optional<gpu::Scope> enter(Device device) {
@@ -115,22 +131,18 @@ AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const T
 Attention::Attention(const AttentionSpec& spec, Device device) : spec_(spec), device_(device) {
   static std::atomic<uint32_t> owners{0};
   attention::check_spec(Checker("Attention", device), spec);
-  num_workers_ = workers_of(device);
+  new (layout_.data()) Layout(spec, device.type, workers_of(device));
   fault_owner_ = ++owners;
 }
 
-size_t Attention::state_bytes() const {
-  return Layout(spec_, device_.type, num_workers_).state_bytes();
-}
+size_t Attention::state_bytes() const { return layout_in(layout_).state_bytes(); }
 
-size_t Attention::scratch_bytes() const {
-  return Layout(spec_, device_.type, num_workers_).scratch_bytes();
-}
+size_t Attention::scratch_bytes() const { return layout_in(layout_).scratch_bytes(); }
 
 void Attention::plan(const Tensor& state, const Tensor& scratch, const AttentionBatch& batch,
                      Stream stream, std::string* fault) {
   const Checker check("Attention.plan", device_);
-  const Layout layout(spec_, device_.type, num_workers_);
+  const Layout& layout = layout_in(layout_);
   batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
   const size_t offered = batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
   const size_t used =
@@ -156,6 +168,7 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
             static_cast<int64_t>(used),
             checked.lengths.num_requests,
             batch.page_table.rank,
+            checked.longest_keys,
             true,
             facts_.captured || capturing,
             checked.kinds.decode,
@@ -166,15 +179,14 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
                     Stream stream) const {
   const Checker check("Attention.run", device_);
   if (!facts_.planned) check.fail("plan", "be called first", "no plan");
-  const Layout layout(spec_, device_.type, num_workers_);
+  const Layout& layout = layout_in(layout_);
   batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
   batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
-  const attention::Needs needs = facts_.captured
-                                     ? attention::Needs{-1, -1, 0, facts_.table_rank}
-                                     : attention::Needs{facts_.num_rows, facts_.num_keys,
-                                                        facts_.num_requests, facts_.table_rank};
-  RunParams params =
-      attention::check_run(check, spec_, layout.geometry(), needs, args, args.page_table);
+  const attention::Needs needs =
+      facts_.captured ? attention::Needs{-1, -1, 0, facts_.table_rank}
+                      : attention::Needs{facts_.num_rows, facts_.num_keys, facts_.num_requests,
+                                         facts_.table_rank, facts_.longest_keys};
+  RunParams params = attention::check_run(check, spec_, layout, needs, args, args.page_table);
 
   const auto scope = enter(device_);
   Kinds kinds{facts_.may_decode, facts_.may_prefill};
@@ -182,7 +194,7 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
   const bool spares = !kinds.decode || (!kinds.prefill && layout.may_prefill());
   if (spares && device_.is_cuda() && (facts_.captured || gpu::is_capturing(stream))) kinds = {};
   const Memory memory{state.data, scratch.data, static_cast<size_t>(facts_.scratch_bytes)};
-  start_run({check, layout, memory, fault_owner_, stream}, params, kinds);
+  start_run({check, layout, memory, fault_owner_, stream}, args, params, kinds);
 }
 
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
@@ -217,9 +229,8 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   const CheckedBatch checked =
       attention::check_batch(check, spec, layout.geometry(), shared, kv.page_size);
   const attention::Needs needs{checked.num_rows, checked.num_keys, spec.max_requests,
-                               batch.page_table.rank};
-  RunParams params =
-      attention::check_run(check, spec, layout.geometry(), needs, args, batch.page_table);
+                               batch.page_table.rank, checked.longest_keys};
+  RunParams params = attention::check_run(check, spec, layout, needs, args, batch.page_table);
 
   const auto scope = enter(device);
   if (device.is_cuda() && gpu::is_capturing(stream)) batch::refuse_host_lengths(check, checked);
@@ -227,7 +238,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
                       bytes - state_bytes};
   const Site site{check, layout, memory, 0, stream};
   start_plan(site, checked, batch);
-  start_run(site, params, checked.kinds);
+  start_run(site, args, params, checked.kinds);
 }
 
 size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& args,

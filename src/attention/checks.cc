@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attention/options.h"
+#include "batch/convert.h"
 #include "octavo/limits.h"
 
 namespace octavo::attention {
@@ -26,9 +27,8 @@ void check_head_dim(const Checker& check, const char* name, int dim) {
   }
 }
 
-void check_queries(const Checker& check, const Geometry& spec, const Needs& needs,
-                   const AttentionArgs& args) {
-  const Tensor& q = args.q;
+void check_queries(const Checker& check, const Geometry& spec, const Needs& needs, const Tensor& q,
+                   const Tensor& out, const Tensor& lse) {
   if (check.device().is_cuda()) check.dtype("q", q, {DType::kBFloat16, DType::kFloat16});
   check.input("q", q, {DType::kBFloat16, DType::kFloat16, DType::kFloat32},
               {kAny, spec.num_qo_heads, spec.head_dim});
@@ -38,19 +38,19 @@ void check_queries(const Checker& check, const Geometry& spec, const Needs& need
     check.fail("q", "have at least the " + std::to_string(needs.num_rows) + " rows of the plan",
                std::to_string(rows));
   }
-  check.output("out", args.out, {q.dtype}, {rows, spec.num_qo_heads, spec.head_dim_v});
-  if (!args.lse.present()) return;
-  check.on_device("lse", args.lse);
-  check.dtype("lse", args.lse, {DType::kFloat32});
-  check.shape("lse", args.lse, {rows, spec.num_qo_heads});
-  check.writable("lse", args.lse);
+  check.output("out", out, {q.dtype}, {rows, spec.num_qo_heads, spec.head_dim_v});
+  if (!lse.present()) return;
+  check.on_device("lse", lse);
+  check.dtype("lse", lse, {DType::kFloat32});
+  check.shape("lse", lse, {rows, spec.num_qo_heads});
+  check.writable("lse", lse);
 }
 
 KvView check_keys(const Checker& check, const AttentionSpec& spec, const Needs& needs,
-                  const AttentionArgs& args) {
+                  const AttentionArgs& args, DType dtype) {
   const bool paged = spec.page_size != 0;
   const KvView kv = view_kv(check, args.kv, paged, true);
-  check.dtype("k", args.kv.k, {args.q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
+  check.dtype("k", args.kv.k, {dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
   const auto expect = [&](int64_t found, int wanted, const char* what) {
     if (found == wanted) return;
     check.fail("k", "have " + std::to_string(wanted) + " " + what,
@@ -116,11 +116,15 @@ CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const 
   return checked;
 }
 
-RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geometry& geometry,
+RunParams check_run(const Checker& check, const AttentionSpec& spec, const Layout& layout,
                     const Needs& needs, const AttentionArgs& args, const Tensor& page_table) {
-  check_queries(check, geometry, needs, args);
+  const Geometry& geometry = layout.geometry();
+  const Tensor& q = batch::widened(check, "q", args.q, "wide_q", args.wide_q);
+  const Tensor& out = batch::widened(check, "out", args.out, "wide_out", args.wide_out);
+  if (args.wide_out.present()) check.writable("out", args.out);
+  check_queries(check, geometry, needs, q, out, args.lse);
   RunParams params{};
-  params.kv = check_keys(check, spec, needs, args);
+  params.kv = check_keys(check, spec, needs, args, q.dtype);
   if (spec.page_size == 0) {
     check.absent("page_table", page_table, "for ragged keys");
   } else {
@@ -132,16 +136,16 @@ RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geome
     params.page_id_step = page_table.strides[last] * id_bytes;
     params.table_row_step = last == 1 ? page_table.strides[0] * id_bytes : 0;
     params.table_rows = last == 1 ? page_table.shape[0] : limits::kMaxRequests;
-    params.by_page_size = Divisor(spec.page_size);
+    params.by_page_size = layout.by_page_size();
   }
 
   params.geometry = geometry;
-  params.q = rows_of(args.q);
-  params.out = rows_of(args.out);
+  params.q = rows_of(q);
+  params.out = rows_of(out);
   params.lse = rows_of(args.lse);
-  params.by_pack = Divisor(geometry.pack);
+  params.by_pack = layout.by_pack();
   params.num_rows = static_cast<int>(args.q.shape[0]);
-  params.dtype = args.q.dtype;
+  params.dtype = q.dtype;
   params.batch_invariant = spec.batch_invariant;
   check_options(check, needs, args, params);
   return params;

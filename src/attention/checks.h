@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/backends.h"
+#include "attention/layout.h"
 #include "attention/run_params.h"
 #include "batch/checks.h"
 #include "core/checker.h"
@@ -31,10 +32,11 @@ struct Needs {
   int64_t num_keys;
   int num_requests;
   int table_rank;
+  int longest_keys = -1;
 };
 
 // Fills in all of RunParams but the plan, the partials and the fault sink.
-RunParams check_run(const Checker& check, const AttentionSpec& spec, const Geometry& geometry,
+RunParams check_run(const Checker& check, const AttentionSpec& spec, const Layout& layout,
                     const Needs& needs, const AttentionArgs& args, const Tensor& page_table);
 
 }  // namespace octavo::attention

@@ -70,12 +70,19 @@ Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers)
       may_prefill_(spec.max_query_len == 0 || !geometry_.is_decode(spec.max_query_len)),
       max_prefill_slots_(
           may_prefill_ && !spec.batch_invariant ? kPrefillSlotsPerWorker * num_workers : 0),
-      on_gpu_(device == DeviceType::kCuda) {}
+      on_gpu_(device == DeviceType::kCuda),
+      by_page_size_(std::max(spec.page_size, 1)),
+      by_pack_(geometry_.pack),
+      units_per_request_(geometry_.num_packs / geometry_.team_size) {
+  Carver counter(nullptr);
+  carve(counter);
+  state_bytes_ = counter.used() + kAlignment;
+}
 
 PlanView Layout::carve(Carver& carver) const {
   const size_t requests = max_requests_;
   const size_t teams = num_teams_;
-  const size_t units = requests * (geometry_.num_packs / geometry_.team_size);
+  const size_t units = requests * units_per_request_;
   return {carver.take<PlanHeader>(1),
           carver.take<Request>(requests),
           carver.take<Segment>(teams),
@@ -87,12 +94,6 @@ PlanView Layout::carve(Carver& carver) const {
           carver.take<Pending>(requests),
           carver.take<Pending>(requests),
           carver.take<int32_t>(4 * requests + 2)};
-}
-
-size_t Layout::state_bytes() const {
-  Carver counter(nullptr);
-  carve(counter);
-  return counter.used() + kAlignment;
 }
 
 PlanView Layout::view(void* state) const {
@@ -112,12 +113,17 @@ size_t Layout::scratch_bytes() const {
   return num_teams_ * team_bytes() + max_prefill_slots_ * prefill_slot_bytes() + kAlignment;
 }
 
+size_t Layout::split_teams(size_t scratch_bytes) const {
+  const size_t usable = scratch_bytes - std::min(scratch_bytes, kAlignment);
+  return usable >= num_teams_ * team_bytes() ? num_teams_ : usable / team_bytes();
+}
+
 Resources Layout::resources(size_t scratch_bytes) const {
   const size_t usable = scratch_bytes - std::min(scratch_bytes, kAlignment);
-  const size_t split_teams = std::min<size_t>(usable / team_bytes(), num_teams_);
-  const size_t slots = std::min<size_t>(
-      (usable - split_teams * team_bytes()) / prefill_slot_bytes(), max_prefill_slots_);
-  return {num_teams_,         num_workers_, static_cast<int>(split_teams), static_cast<int>(slots),
+  const size_t teams = split_teams(scratch_bytes);
+  const size_t slots =
+      std::min<size_t>((usable - teams * team_bytes()) / prefill_slot_bytes(), max_prefill_slots_);
+  return {num_teams_,         num_workers_, static_cast<int>(teams), static_cast<int>(slots),
           max_prefill_slots_, on_gpu_};
 }
 
@@ -126,8 +132,7 @@ float* Layout::decode_partials(void* scratch) const {
 }
 
 float* Layout::prefill_partials(void* scratch, size_t scratch_bytes) const {
-  return reinterpret_cast<float*>(aligned(scratch) +
-                                  resources(scratch_bytes).split_teams * team_bytes());
+  return reinterpret_cast<float*>(aligned(scratch) + split_teams(scratch_bytes) * team_bytes());
 }
 
 }  // namespace octavo::attention

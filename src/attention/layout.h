@@ -20,7 +20,10 @@ class Layout {
   // Whether the spec lets any request be a prefill.
   bool may_prefill() const { return may_prefill_; }
 
-  size_t state_bytes() const;
+  const Divisor& by_page_size() const { return by_page_size_; }
+  const Divisor& by_pack() const { return by_pack_; }
+
+  size_t state_bytes() const { return state_bytes_; }
   PlanView view(void* state) const;
 
   size_t scratch_bytes() const;
@@ -33,6 +36,7 @@ class Layout {
   PlanView carve(Carver& carver) const;
   size_t team_bytes() const;
   size_t prefill_slot_bytes() const;
+  size_t split_teams(size_t scratch_bytes) const;
 
   Geometry geometry_;
   int max_requests_;
@@ -41,6 +45,10 @@ class Layout {
   bool may_prefill_;
   int max_prefill_slots_;
   bool on_gpu_;
+  Divisor by_page_size_;
+  Divisor by_pack_;
+  size_t units_per_request_;
+  size_t state_bytes_;
 };
 
 }  // namespace octavo::attention

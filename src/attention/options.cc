@@ -107,6 +107,18 @@ CustomMask check_custom_mask(const Checker& check, const Needs& needs, const Att
     check.fail("mask", "cover " + std::to_string(needs.num_requests) + " requests",
                "shape " + shape_text(mask));
   }
+  // Elsewhere, and for lengths on the device, the kernels check the size.
+  if (needs.num_requests == 1 && needs.num_rows > 0 && needs.longest_keys >= 0) {
+    const int64_t rows = needs.num_rows;
+    const bool covers = mask.rank == 1 ? view.columns >= rows * needs.longest_keys
+                                       : view.rows >= rows && view.columns >= needs.longest_keys;
+    if (!covers) {
+      check.fail("mask",
+                 "cover " + std::to_string(rows) + " x " + std::to_string(needs.longest_keys) +
+                     " queries and keys",
+                 "shape " + shape_text(mask));
+    }
+  }
   return view;
 }
 

@@ -74,18 +74,25 @@ void survey_queries(const FaultSink& faults, Checked& batch) {
 }
 
 void survey_keys(const FaultSink& faults, Checked& batch) {
+  if (!batch.lengths.kv_indptr.present && !batch.lengths.kv_lens.present)
+    batch.longest_keys = batch.lengths.kv_len;
   if (!batch.on_host.kv_indptr && !batch.on_host.counts) return;
   Lengths visible = batch.lengths;
   if (!batch.on_host.kv_indptr) visible.kv_indptr = {};
   if (!batch.on_host.counts) visible.kv_lens = visible.last_page_lens = {};
   int64_t end = 0;
+  int longest = 0;
   for (int i = 0; i < visible.num_requests; ++i) {
     const Span span = visible.keys(i, faults);
     if (span.length > 0) end = std::max(end, int64_t{span.begin} + span.length);
+    longest = std::max(longest, span.length);
   }
   const bool complete =
       batch.on_host.kv_indptr && visible.kv_lens.present == batch.lengths.kv_lens.present;
   if (visible.page_size == 0 && complete) batch.num_keys = end;
+  if (visible.kv_lens.present ||
+      (complete && visible.last_page_lens.present == batch.lengths.last_page_lens.present))
+    batch.longest_keys = longest;
 }
 
 }  // namespace

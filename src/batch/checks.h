@@ -41,6 +41,7 @@ struct Checked {
   int shortest_query = 0;  // Among the requests that have queries.
   int longest_query = 0;
   int64_t num_keys = -1;  // Ragged keys named; -1 as above.
+  int longest_keys = -1;  // Of one request; -1 as above.
 };
 
 int64_t count_requests(const Tensors& batch);

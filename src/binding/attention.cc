@@ -36,27 +36,31 @@ void read_keys(Call& call, AttentionBatch& batch) {
   batch.global_kv_lens = call.tensor("global_kv_lens");
 }
 
-AttentionArgs read_args(Call& call) {
-  return {call.tensor("q"),
-          call.kv_cache(),
-          call.tensor("page_table"),
-          call.tensor("out"),
-          call.tensor("lse"),
-          call.flag("lse_base2"),
-          call.skip_none() ? std::nullopt : std::optional(call.flag("causal")),
-          call.skip_none() ? std::nullopt : std::optional(call.int32("window_left")),
-          call.skip_none() ? std::nullopt : std::optional(call.int32("chunk_size")),
-          call.skip_none() ? std::nullopt : std::optional(read_scale(call, "scale")),
-          read_scale(call, "k_scale"),
-          read_scale(call, "v_scale"),
-          read_scale(call, "out_scale"),
-          call.skip_none() ? 0 : static_cast<float>(call.real("soft_cap")),
-          call.tensor("sinks"),
-          call.tensor("alibi_slopes"),
-          call.tensor("mask"),
-          call.tensor("draft_mask"),
-          call.tensor("wide_q"),
-          call.tensor("wide_out")};
+// A run may leave out all the arguments after v_scale, which most have no use for.
+void read_args(Call& call, AttentionArgs& args) {
+  args.kv.layout = call.flag("layout") ? KvLayout::kHND : KvLayout::kNHD;
+  args.q = call.tensor("q");
+  args.kv.k = call.tensor("k");
+  args.kv.v = call.tensor("v");
+  args.page_table = call.tensor("page_table");
+  args.out = call.tensor("out");
+  if (!call.skip_none()) args.causal = call.flag("causal");
+  if (!call.skip_none()) args.window_left = call.int32("window_left");
+  if (!call.skip_none()) args.soft_cap = static_cast<float>(call.real("soft_cap"));
+  if (!call.skip_none()) args.scale = read_scale(call, "scale");
+  if (!call.skip_none()) args.k_scale = read_scale(call, "k_scale");
+  if (!call.skip_none()) args.v_scale = read_scale(call, "v_scale");
+  if (!call.has_more()) return;
+  if (!call.skip_none()) args.out_scale = read_scale(call, "out_scale");
+  args.lse = call.tensor("lse");
+  args.lse_base2 = call.flag("lse_base2");
+  if (!call.skip_none()) args.chunk_size = call.int32("chunk_size");
+  args.sinks = call.tensor("sinks");
+  args.alibi_slopes = call.tensor("alibi_slopes");
+  args.mask = call.tensor("mask");
+  args.draft_mask = call.tensor("draft_mask");
+  args.wide_q = call.tensor("wide_q");
+  args.wide_out = call.tensor("wide_out");
 }
 
 }  // namespace
@@ -71,9 +75,7 @@ OCTAVO_BIND(attention_scratch_bytes, "Attention") {
   call.give(static_cast<int64_t>(read_attention(call).scratch_bytes()));
 }
 
-OCTAVO_BIND(attention_create, "Attention") {
-  Record::create(call, "Attention", read_attention);
-}
+OCTAVO_BIND(attention_create, "Attention") { Record::create(call, "Attention", read_attention); }
 
 OCTAVO_BIND(attention_plan, "Attention.plan") {
   Attention& attention = Record::read(call, "Attention.plan");
@@ -92,12 +94,14 @@ OCTAVO_BIND(attention_run, "Attention.run") {
   const Attention& attention = Record::read(call, "Attention.run");
   const Tensor state = call.tensor("state");
   const Tensor scratch = call.tensor("scratch");
-  const AttentionArgs args = read_args(call);
+  AttentionArgs args;
+  read_args(call, args);
   attention.run(state, scratch, args, call.stream());
 }
 
 OCTAVO_BIND(attend, "attend") {
-  const AttentionArgs args = read_args(call);
+  AttentionArgs args;
+  read_args(call, args);
   AttentionBatch batch;
   read_rows_or_shares(call, batch);
   read_keys(call, batch);

@@ -32,6 +32,7 @@ class Call {
   // Consumes the next argument if it is None.
   bool skip_none();
   bool next_is_tensor() const;
+  bool has_more() const { return position_ < count_; }
 
   // The current stream of the first GPU tensor read so far.
   Stream stream() const;
