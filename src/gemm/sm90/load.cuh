@@ -1,0 +1,244 @@
+// The warps that fill the ring.
+#pragma once
+
+#include <type_traits>
+
+#include "gemm/sm90/schedule.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/tma.cuh"
+
+namespace octavo::gemm::sm90 {
+
+// Every thread calls this first.
+template <bool kScaled>
+__device__ __forceinline__ void prepare(const Args& args, Control& control) {
+  const int thread = static_cast<int>(threadIdx.x);
+  if (thread < kMaxStages) {
+    const int by_tma = args.gathers() ? 1 : 2;
+    control.filled[thread].init(by_tma + (kScaled || args.gathers() ? kRowThreads : 0));
+    control.freed[thread].init(kMathWarps * args.plan.sharers);
+    if (thread < Control::kTiles) {
+      control.tile_ready[thread].init(1);
+      control.tile_taken[thread].init(kLoadWarps - 1 + kMathWarps);
+    }
+    ptx::fence_async_proxy();
+  } else if (thread == 32) {
+    ptx::prefetch_map(args.b_map);
+    if (!args.gathers()) ptx::prefetch_map(args.a_map);
+  }
+  if (args.plan.sharers > 1) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+}
+
+__device__ __forceinline__ void load_weights(const Args& args, Control& control, uint32_t ring) {
+  const Plan& plan = args.plan;
+  const StepRange steps(args);
+  const int half_bytes = plan.half_rows * kStepBytes;
+  const uint64_t policy =
+      plan.weights_read_once != 0 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  const int own_half = args.rank() % 2;
+  const auto prefetch = [&](const Tile& tile, int step) {
+    if (!ptx::elect_one()) return;
+    for (int half = 0; half < 2; ++half) {
+      if (plan.sharers == 1 || half == own_half)
+        ptx::prefetch_tile(args.b_map, step * (kStepBytes / 2), tile.column + args.half_start[half],
+                           tile.weight, 0);
+    }
+  };
+  Cursor at;
+  for (uint32_t count = 0;; ++count) {
+    const Tile tile = control.take(count);
+    if (tile.rows < 0) break;
+    const int prefetch_end = min_of(steps.begin + plan.prefetch_steps, steps.end);
+    if (count == 0 && !args.p.only_a_is_new) {
+      for (int step = steps.begin; step < prefetch_end; ++step) prefetch(tile, step);
+      ptx::wait_for_prior_grid();
+    }
+    for (int step = steps.begin; step < steps.end; ++step) {
+      if (count == 0 && args.p.only_a_is_new && step == steps.begin + plan.stages) {
+        for (int later = step; later < prefetch_end; ++later) prefetch(tile, later);
+      }
+      control.freed[at.stage].wait(at.parity ^ 1);
+      ptx::Barrier& filled = control.filled[at.stage];
+      const uint32_t to = ring + at.stage * plan.stage_bytes();
+      const int k = step * (kStepBytes / 2);
+      if (ptx::elect_one()) {
+        filled.arrive_expecting(2 * half_bytes);
+        if (plan.sharers > 1) {
+          ptx::multicast_tile(to + own_half * half_bytes, args.b_map, filled, k,
+                              tile.column + args.half_start[own_half], tile.weight, 0, 3, policy);
+        } else {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            ptx::load_tile(to + half * half_bytes, args.b_map, filled, k,
+                           tile.column + args.half_start[half], tile.weight, 0, policy);
+          }
+        }
+      }
+      if (plan.rolling_prefetch != 0) {
+        const int ahead = step + plan.rolling_prefetch;
+        if (ahead < steps.end) {
+          prefetch(tile, ahead);
+        } else if (ahead - steps.end < steps.end - steps.begin) {
+          const Tile next = control.peek(count + 1);
+          if (next.rows >= 0) prefetch(next, ahead - steps.end + steps.begin);
+        }
+      }
+      at.advance(plan.stages);
+    }
+  }
+  // This block must outlive the other's last arrival on its barriers.
+  if (plan.sharers > 1) {
+    for (int i = 0; i < plan.stages; ++i, at.advance(plan.stages)) {
+      control.freed[at.stage].wait(at.parity ^ 1);
+    }
+  }
+}
+
+// One thread's share of the scales of a tile: those of every 64th row, and perhaps of a half.
+template <int kMaxRows>
+class ScaleLoader {
+ public:
+  __device__ ScaleLoader(const Args& args, const Tile& tile, int thread, int step)
+      : p_(args.p), thread_(thread) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      int row = tile.first_row + thread + i * kRowThreads;
+      wanted_[i] = thread + i * kRowThreads < tile.rows;
+      if (wanted_[i] && args.gathers()) row = p_.source_rows[row];
+      rows_[i] = p_.a_scales.at(tile.a_batch, row, step);
+    }
+    const int b_row = min_of(tile.column + args.half_start[thread % 2], p_.b_rows() - 1);
+    half_ = p_.b_scales.at(tile.weight, b_row / kScaleBlock, step);
+  }
+
+  __device__ void load_step(StageScales<kMaxRows>& to) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (wanted_[i]) {
+        ptx::copy_word_async(ptx::smem_address(&to.rows[thread_ + i * kRowThreads]), rows_[i]);
+      }
+      rows_[i] += p_.a_scales.column_stride;
+    }
+    if (thread_ < 2) ptx::copy_word_async(ptx::smem_address(&to.halves[thread_]), half_);
+    half_ += p_.b_scales.column_stride;
+  }
+
+ private:
+  static constexpr int kCount = kMaxRows / kRowThreads;
+  const Params& p_;
+  int thread_;
+  bool wanted_[kCount];
+  const char* rows_[kCount];
+  const char* half_;
+};
+
+struct NoScales {
+  __device__ NoScales(const Args&, const Tile&, int, int) {}
+};
+
+// Eight threads copy each row, so one thread has the same 16 bytes of every eighth row.
+template <int kMaxRows>
+class RowGatherer {
+ public:
+  __device__ RowGatherer(const Args& args, const Tile& tile, int thread, int step)
+      : stride_(static_cast<uint32_t>(args.p.a.row_stride)),
+        rows_(tile.rows),
+        bytes_left_(args.k_bytes - step * kStepBytes - thread % 8 * 16),
+        place_(ptx::swizzled<kStepBytes>(thread / 8, thread % 8)),
+        from_(args.p.a.at(tile.a_batch, 0) + step * kStepBytes + thread % 8 * 16) {
+    const int32_t* own = args.p.source_rows + tile.first_row + thread / 8;
+    const int rows_left = rows_ - thread / 8;
+#pragma unroll
+    for (int i = 0; i < kMaxRows / 8; ++i) sources_[i] = 8 * i < rows_left ? own[8 * i] : 0;
+  }
+
+  __device__ void load_step(uint32_t panel) {
+#pragma unroll
+    for (int i = 0; i < kMaxRows / 8; ++i) {
+      if (8 * i < rows_) {
+        ptx::copy_async(panel + place_ + i * 8 * kStepBytes,
+                        ptx::strided(from_, sources_[i], stride_), bytes_left_ > 0);
+      }
+    }
+    from_ += kStepBytes;
+    bytes_left_ -= kStepBytes;
+  }
+
+ private:
+  uint32_t stride_;
+  int rows_;
+  int bytes_left_;
+  uint32_t place_;
+  const char* from_;
+  uint32_t sources_[kMaxRows / 8];
+};
+
+template <int kMaxRows, bool kScaled>
+__device__ __forceinline__ void load_rows(const Args& args, Control& control, uint32_t ring,
+                                          StageScales<kMaxRows>* scales, bool first_warp) {
+  const Plan& plan = args.plan;
+  const StepRange steps(args);
+  const uint32_t panels = ring + 2 * plan.half_rows * kStepBytes;
+  Cursor at;
+  for (uint32_t count = 0;; ++count) {
+    const Tile tile = control.take(count);
+    if (tile.rows < 0) break;
+    const int thread = thread_among<kRowThreads>();
+    std::conditional_t<kScaled, ScaleLoader<kMaxRows>, NoScales> scale_loader(args, tile, thread,
+                                                                              steps.begin);
+    const auto each_step = [&](bool copies, auto&& load) {
+      for (int step = steps.begin; step < steps.end; ++step, at.advance(plan.stages)) {
+        control.freed[at.stage].wait(at.parity ^ 1);
+        load(panels + at.stage * plan.stage_bytes(), step);
+        if constexpr (kScaled) scale_loader.load_step(scales[at.stage]);
+        if (copies) ptx::arrive_after_copies(control.filled[at.stage].address());
+      }
+    };
+    if (args.gathers()) {
+      RowGatherer<kMaxRows> gatherer(args, tile, thread, steps.begin);
+      each_step(true, [&](uint32_t panel, int) { gatherer.load_step(panel); });
+    } else if (kScaled || first_warp) {
+      const int rows = round_up(tile.rows, plan.box_rows);
+      each_step(kScaled, [&](uint32_t panel, int step) {
+        if (!first_warp || !ptx::elect_one()) return;
+        control.filled[at.stage].arrive_expecting(rows * kStepBytes);
+#pragma unroll 1
+        for (int row = 0; row < rows; row += plan.box_rows) {
+          ptx::load_tile(panel + row * kStepBytes, args.a_map, control.filled[at.stage],
+                         step * (kStepBytes / 2), tile.first_row + row, tile.a_batch, 0,
+                         ptx::evict_normal_policy());
+        }
+      });
+    }
+  }
+}
+
+// The first warpgroup's whole job. Math warps need no wait for the prior grid, since they touch
+// global memory only after rows of A have come.
+template <int kMaxRows, bool kScaled, bool kEven>
+__device__ __forceinline__ void load(const Args& args, Control& control, const char* ring,
+                                     StageScales<kMaxRows>* scales, int warp) {
+  const Params& p = args.p;
+  if (warp == 0) {
+    const bool reads_indices = p.offsets.present || p.weight_ids.present || p.num_rows.present;
+    if (reads_indices && !p.only_a_is_new) ptx::wait_for_prior_grid();
+    schedule<kEven>(args, control);
+  } else if (warp == 1) {
+    load_weights(args, control, ptx::smem_address(ring));
+  } else {
+    ptx::wait_for_prior_grid();
+    if (args.plan.release_early != 0) ptx::release_next_grid();
+    load_rows<kMaxRows, kScaled>(args, control, ptx::smem_address(ring), scales, warp == 2);
+    if (warp == 2) ptx::release_next_grid();
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+}
+
+}  // namespace octavo::gemm::sm90

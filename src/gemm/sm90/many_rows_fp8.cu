@@ -1,0 +1,245 @@
+// FP8 products with many rows in a group: tiles of 128 rows of A by 256 or 128 weight rows.
+//
+// A is wgmma's first operand here, 64 rows for each warpgroup, so that a thread needs only two of
+// A's scales in a step. Each step's product with 128 weight rows starts from zero and is then
+// scaled and added in float32, while the other warpgroup has the tensor cores.
+#include "core/cuda/launch.cuh"
+#include "gemm/sm90/load.cuh"
+#include "gemm/sm90/results.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace octavo::gemm::sm90 {
+namespace {
+
+constexpr int kBlockBytes = kScaleBlock * kStepBytes;
+constexpr int kMostStages = 6;
+
+// The ring follows.
+struct alignas(1024) Smem {
+  char results[kMathWarps][16 * 128];
+  Control control;
+  StageScales<kManyRowsFp8> scales[kMostStages];
+};
+
+// kBlocks: the blocks of 128 weight rows in a tile.
+template <int kBlocks>
+class MathWarp {
+ public:
+  __device__ MathWarp(const Args& args, Smem& smem, int warp)
+      : args_(args),
+        smem_(smem),
+        reader_(args, smem.control, reinterpret_cast<char*>(&smem + 1)),
+        warp_(warp) {}
+
+  __device__ void run() {
+#ifdef X_TURNS
+    if (warp_ / 4 == 1) ptx::named_arrive(1, 256);
+#endif
+    for (uint32_t count = 0;; ++count) {
+      const Tile tile = smem_.control.take(count);
+      if (tile.rows < 0) return;
+#ifdef X_TURNS
+      if (true) {
+#else
+      if (warp_ / 4 * 64 < tile.rows) {
+#endif
+        Sums sums = {};
+        multiply(sums);
+        finish(tile, sums);
+      } else {
+        for (int step = 0; step < args_.steps; ++step, reader_.advance()) {
+          reader_.wait();
+          reader_.free(reader_.stage());
+        }
+      }
+    }
+  }
+
+ private:
+  using Sums = float[kBlocks][64];
+
+  static __device__ int lane() { return static_cast<int>(threadIdx.x % 32); }
+
+  __device__ __forceinline__ void multiply(Sums& sums) {
+#pragma unroll 1
+    for (int step = 0; step < args_.steps; ++step, reader_.advance()) {
+      const uint32_t address = reader_.wait();
+      const auto stage = ptx::Descriptor::at(address);
+      const ptx::Descriptor rows = stage + kBlocks * kBlockBytes + warp_ / 4 * 64 * kStepBytes;
+      const StageScales<kManyRowsFp8>& scales = smem_.scales[reader_.stage()];
+      const float upper = scales.rows[16 * warp_ + lane() / 4];
+      const float lower = scales.rows[16 * warp_ + lane() / 4 + 8];
+      const auto halves = reinterpret_cast<const float2&>(scales.halves);
+#ifdef X_RS
+      uint32_t a[4][4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        ptx::load_matrices(a[k],
+                           address + kBlocks * kBlockBytes +
+                               ptx::swizzled<128>(16 * warp_ + lane() % 16, 2 * k + lane() / 16));
+      }
+#endif
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        float part[64];
+#ifdef X_TURNS
+        ptx::named_sync(1 + warp_ / 4, 256);
+#endif
+        ptx::pin(part);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < kStepBytes; k += 32) {
+#ifdef X_RS
+          ptx::wgmma<__nv_fp8_e4m3, ptx::Major::kK>(part, a[k / 32],
+                                                    stage + block * kBlockBytes + k, k > 0);
+#else
+          ptx::wgmma<__nv_fp8_e4m3>(part, rows + k, stage + block * kBlockBytes + k, k > 0);
+#endif
+        }
+        ptx::wgmma_commit();
+#ifdef X_TURNS
+        ptx::named_arrive(2 - warp_ / 4, 256);
+#endif
+        const float of_weights = block == 0 ? halves.x : halves.y;
+        float factors[2] = {upper * of_weights, lower * of_weights};
+        ptx::pin(factors);
+        ptx::wgmma_wait<0>();
+        ptx::pin(part);
+        if (block == kBlocks - 1) reader_.free(reader_.stage());
+#pragma unroll
+        for (int i = 0; i < 64; ++i) sums[block][i] += part[i] * factors[i / 2 % 2];
+        ptx::pin(sums[block]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Tile& tile, Sums& sums) const {
+    const Params& p = args_.p;
+    if (p.bias.data != nullptr) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const int b_row = tile.column + args_.half_start[block] + 2 * (lane() % 4);
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+          const float bias = bias_of(p, tile.weight, b_row + i / 2 * 8 + i % 2);
+          sums[block][i / 2 * 4 + i % 2] += bias;
+          sums[block][i / 2 * 4 + i % 2 + 2] += bias;
+        }
+      }
+    }
+    if constexpr (kBlocks == 2) {
+      if (p.gated()) apply_gate<64>(GateFunction(p.gate, tile.weight), sums[0], sums[1]);
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block * kScaleBlock >= args_.tile_columns) break;
+      if (p.epilogue == Epilogue::kReluSquared) {
+#pragma unroll
+        for (float& sum : sums[block]) sum = relu_squared(sum);
+      }
+      const int column = tile.column + block * kScaleBlock;
+      if (p.out.dtype == DType::kFloat8E4M3) {
+        store_e4m3(tile, sums[block], column);
+      } else {
+        store_16_bits(tile, sums[block], column);
+        store_16_bits(tile, sums[block] + 32, column + 64);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_16_bits(const Tile& tile, const float* values,
+                                                int column) const {
+    const uint32_t results = ptx::smem_address(smem_.results[warp_]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        pairs[j] = pack_pair(args_.p.out.dtype, values[8 * i + 2 * j], values[8 * i + 2 * j + 1]);
+      }
+      ptx::store_matrices(results + ptx::swizzled<128>(lane() % 16, 2 * i + lane() / 16), pairs);
+    }
+    copy_out(tile, 2 * column, 2 * args_.p.n);
+  }
+
+  __device__ __forceinline__ void store_e4m3(const Tile& tile, const float (&values)[64],
+                                             int column) const {
+    const Params& p = args_.p;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const int row = lane() / 4 + 8 * lower;
+      float factor = p.out_factor.of(tile.weight);
+      if (p.out_scales.data != nullptr) {
+        float largest = 0.0F;
+#pragma unroll
+        for (int i = 2 * lower; i < 64; i += 4) {
+          largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+        }
+        float* scale = p.out_scales.at<float>(tile.batch, tile.first_row + 16 * warp_ + row,
+                                              column / kScaleBlock);
+        factor = settle_scale<4>(largest, scale, 16 * warp_ + row < tile.rows && column < p.n);
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        char* to =
+            smem_.results[warp_] + ptx::swizzled<128>(row, i / 2) + i % 2 * 8 + lane() % 4 * 2;
+        *reinterpret_cast<uint16_t*>(to) =
+            pack_e4m3(values[4 * i + 2 * lower] * factor, values[4 * i + 2 * lower + 1] * factor);
+      }
+    }
+    copy_out(tile, column, p.n);
+  }
+
+  // Moves this warp's 16 rows of 128 bytes to byte `start` of rows that are `row_bytes` long.
+  __device__ __forceinline__ void copy_out(const Tile& tile, int start, int row_bytes) const {
+    const uint32_t results = ptx::smem_address(smem_.results[warp_]);
+    const int byte = start + lane() % 8 * 16;
+    const int first_row = 16 * warp_ + lane() / 8;
+    char* out = args_.p.out.at(tile.batch, tile.first_row + first_row) + byte;
+    __syncwarp();
+    uint4 pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pieces[i] = ptx::load_shared_16(results + ptx::swizzled<128>(4 * i + lane() / 8, lane() % 8));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first_row + 4 * i < tile.rows && byte < row_bytes) {
+        *reinterpret_cast<uint4*>(out + 4 * i * args_.p.out.row_stride) = pieces[i];
+      }
+    }
+  }
+
+  const Args& args_;
+  Smem& smem_;
+  Reader reader_;
+  int warp_;
+};
+
+template <int kBlocks>
+__global__ void __launch_bounds__(kThreads, 1)
+    many_rows_fp8_kernel(const __grid_constant__ Args args) {
+  extern __shared__ __align__(1024) char raw_smem[];
+  auto& smem = *reinterpret_cast<Smem*>(raw_smem);
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  prepare<true>(args, smem.control);
+  if (warp < kLoadWarps) {
+    ptx::shrink_registers<56>();
+    load<kManyRowsFp8, true, false>(args, smem.control, raw_smem + sizeof(Smem), smem.scales, warp);
+  } else {
+    ptx::grow_registers<224>();
+    MathWarp<kBlocks>(args, smem, warp - kLoadWarps).run();
+  }
+}
+
+}  // namespace
+
+void launch_many_rows_fp8(const Params& p, const Plan& plan, Stream stream) {
+  const int bytes = static_cast<int>(sizeof(Smem)) + plan.stages * plan.stage_bytes();
+  const gpu::Launch shape{dim3(plan.blocks), kThreads, bytes, stream, plan.cluster()};
+  if (plan.half_rows == 64) return gpu::launch<many_rows_fp8_kernel<1>>(shape, make_args(p, plan));
+  gpu::launch<many_rows_fp8_kernel<2>>(shape, make_args(p, plan));
+}
+
+}  // namespace octavo::gemm::sm90

@@ -1,0 +1,187 @@
+// What the Hopper kernels can take, their variants, and the choice among them.
+#include "gemm/sm90/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "core/cuda/launch.cuh"
+
+namespace octavo::gemm::sm90 {
+namespace {
+
+struct Variant {
+  const char* name;
+  Kernel kernel;
+  int tile_rows;
+  int half_rows;
+  int splits;
+  int sharers;
+};
+
+constexpr std::array kVariants{
+    Variant{"few16", Kernel::kFewRows, 16, 64, 1, 1},
+    Variant{"few16_split2", Kernel::kFewRows, 16, 64, 2, 1},
+    Variant{"few16_split4", Kernel::kFewRows, 16, 64, 4, 1},
+    Variant{"few16_split8", Kernel::kFewRows, 16, 64, 8, 1},
+    Variant{"few32", Kernel::kFewRows, 32, 64, 1, 1},
+    Variant{"few32_split2", Kernel::kFewRows, 32, 64, 2, 1},
+    Variant{"few32_split4", Kernel::kFewRows, 32, 64, 4, 1},
+    Variant{"few32_split8", Kernel::kFewRows, 32, 64, 8, 1},
+    Variant{"few64", Kernel::kFewRows, 64, 64, 1, 1},
+    Variant{"few64_split2", Kernel::kFewRows, 64, 64, 2, 1},
+    Variant{"few64_split4", Kernel::kFewRows, 64, 64, 4, 1},
+    Variant{"few64_split8", Kernel::kFewRows, 64, 64, 8, 1},
+    Variant{"many160x256", Kernel::kManyRows, kManyRows, 128, 1, 1},
+    Variant{"many160x256_pair", Kernel::kManyRows, kManyRows, 128, 1, 2},
+    Variant{"many128x128", Kernel::kManyRowsFp8, kManyRowsFp8, 64, 1, 1},
+    Variant{"many128x128_pair", Kernel::kManyRowsFp8, kManyRowsFp8, 64, 1, 2},
+    Variant{"many128x256", Kernel::kManyRowsFp8, kManyRowsFp8, 128, 1, 1},
+    Variant{"many128x256_pair", Kernel::kManyRowsFp8, kManyRowsFp8, 128, 1, 2},
+};
+
+bool is_fp8(const Params& p) { return p.a.dtype == DType::kFloat8E4M3; }
+bool is_16_bits(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
+
+// Whether every row starts on a boundary of 16 bytes, and TMA can reach it.
+bool rows_aligned(const Matrices& m, bool has_batches, bool has_rows) {
+  const auto reachable = [](int64_t stride, int bits) {
+    return stride >= 0 && stride % 16 == 0 && stride >> bits == 0;
+  };
+  return reinterpret_cast<uintptr_t>(m.data) % 16 == 0 &&
+         (!has_batches || reachable(m.batch_stride, 40)) &&
+         (!has_rows || reachable(m.row_stride, 32));
+}
+
+// The tile's shape, without the grid.
+Plan shape_of(const Params& p, const Variant& variant) {
+  Plan plan{variant.kernel, variant.tile_rows, variant.half_rows, 0,
+            variant.splits, variant.sharers};
+  // A block of the output that shares a scale must lie in one tile.
+  if (p.gated() && p.out_scales.data != nullptr) plan.half_rows = kScaleBlock;
+  return plan;
+}
+
+// The most tiles that the clusters may be dealt, whatever the groups' sizes.
+int64_t most_tiles(const Params& p, const Plan& plan) {
+  const int64_t rows = int64_t{plan.tile_rows} * plan.sharers;
+  const int64_t groups = std::min(p.num_groups, p.rows);
+  const int64_t row_tiles = p.offsets.present ? groups + (p.rows - groups) / rows
+                                              : p.num_groups * ceil_div<int64_t>(p.rows, rows);
+  return row_tiles * ceil_div(p.n, tile_columns(p, plan));
+}
+
+// An estimate of a variant's time in clock cycles.
+float cost_of(const Params& p, const Plan& plan, int num_sms) {
+  constexpr float kMemoryBytes = 1750;  // In a cycle, for the whole GPU.
+  constexpr float kBlockBytes = 50;     // From L2, for one block.
+  const bool ranges = p.offsets.present;
+  const auto groups = static_cast<float>(ranges ? std::min(p.num_groups, p.rows) : p.num_groups);
+  const float mean = static_cast<float>(p.rows) / (ranges ? groups : 1.0F);
+  const auto likely = static_cast<float>(p.likely_group_rows > 0 ? p.likely_group_rows : p.rows);
+  const auto cluster_rows = static_cast<float>(plan.tile_rows * plan.sharers);
+  // Groups of unknown sizes end, on average, halfway through a tile.
+  float row_tiles = std::ceil(mean / cluster_rows);
+  if (ranges && groups > 1 && likely > cluster_rows) {
+    row_tiles = std::max(mean / cluster_rows + 0.5F, 1.0F + 0.25F * mean / cluster_rows);
+  }
+  const float rows = mean / row_tiles / static_cast<float>(plan.sharers);
+  const auto weights = static_cast<float>(2 * plan.half_rows);
+  const auto column_tiles = static_cast<float>(ceil_div(p.n, tile_columns(p, plan)));
+  const float blocks = groups * row_tiles * column_tiles * static_cast<float>(plan.cluster());
+  // Large clusters leave some SMs unused.
+  const auto usable = static_cast<float>(plan.splits > 2 ? num_sms * 7 / 8 : num_sms);
+
+  float multiply = 4.0F * weights;
+  if (plan.kernel == Kernel::kManyRows) multiply = 8.0F * (rows + 8.0F);
+  if (plan.kernel == Kernel::kFewRows) {
+    multiply = weights / 128 * (is_fp8(p) ? 250.0F + 4.0F * rows : 200.0F + 2.0F * rows);
+  }
+  const float load = (weights / static_cast<float>(plan.sharers) + rows) * kStepBytes / kBlockBytes;
+  const auto steps = static_cast<float>(ceil_div(num_steps(p), plan.splits));
+  const float ending = plan.splits > 1 ? 2000.0F : 500.0F + rows * weights / 16;
+  const float busy = std::ceil(blocks / usable) * (steps * std::max(multiply, load) + ending);
+  const float memory = std::min(groups, static_cast<float>(p.num_weights)) * column_tiles *
+                       weights * static_cast<float>(num_steps(p)) * kStepBytes / kMemoryBytes;
+  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + (plan.cluster() > 1 ? 1000 : 0);
+}
+
+int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
+
+}  // namespace
+
+Plan make_plan(const Params& p, int variant) {
+  Plan plan = shape_of(p, kVariants[variant]);
+  const int64_t tiles = most_tiles(p, plan);
+  const int64_t clusters =
+      plan.splits > 1 ? tiles : std::min<int64_t>(tiles, count_sms() / plan.sharers);
+  plan.blocks = static_cast<int>(clusters) * plan.cluster();
+  if (plan.kernel == Kernel::kFewRows) {
+    plan.stages = plan.half_rows == 128 ? 3 : plan.tile_rows == 16 ? 5 : 4;
+    plan.weights_read_once = p.offsets.present || p.rows <= plan.tile_rows;
+    plan.prefetch_steps = 8;
+  } else {
+    plan.stages = plan.half_rows == 64 ? 6 : 4;
+  }
+  if (plan.kernel == Kernel::kManyRowsFp8) plan.box_rows = 64;
+  return plan;
+}
+
+bool can_run(const Params& p) {
+  const int bytes = element_bytes(p.a.dtype);
+  const bool batches = !p.offsets.present && p.num_groups > 1;
+  const bool types = is_fp8(p) ? is_16_bits(p.out.dtype) || p.out.dtype == DType::kFloat8E4M3
+                               : is_16_bits(p.a.dtype) && p.out.dtype == p.a.dtype;
+  const bool whole_blocks =
+      p.out_scales.data != nullptr || (p.gated() && p.b_scales.row_stride != 0);
+  return types && p.b.dtype == p.a.dtype && p.b.column_stride == bytes &&
+         is_fp8(p) == (p.a_scales.data != nullptr && p.b_scales.data != nullptr) &&
+         (p.bias.data == nullptr || (is_16_bits(p.bias.dtype) && p.bias.column_stride == 2)) &&
+         std::min({p.rows, p.n, p.k, p.num_groups, p.num_weights}) > 0 &&
+         std::max({p.rows, p.n, p.k}) <= 1 << 26 &&
+         int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64) <= INT32_MAX &&
+         p.k * bytes % 16 == 0 && p.n * element_bytes(p.out.dtype) % 16 == 0 &&
+         (!whole_blocks || p.n % kScaleBlock == 0) &&
+         rows_aligned(p.a, batches, p.rows > 1 || p.source_rows != nullptr) &&
+         rows_aligned(p.b, p.num_weights > 1, true) && rows_aligned(p.out, batches, p.rows > 1);
+}
+
+int num_variants() { return kVariants.size(); }
+
+const char* variant_name(int variant) { return kVariants[variant].name; }
+
+bool variant_fits(const Params& p, int variant) {
+  const Variant& v = kVariants[variant];
+  if (v.kernel == Kernel::kManyRows) return !is_fp8(p);
+  if (v.kernel == Kernel::kManyRowsFp8) return is_fp8(p) && (v.half_rows == 128 || !p.gated());
+  // Splitting k pays only while tiles are few.
+  return v.splits == 1 ||
+         (num_steps(p) >= v.splits && most_tiles(p, shape_of(p, v)) * v.splits <= 1024);
+}
+
+int default_variant(const Params& p) {
+  const int num_sms = count_sms();
+  int best = 0;
+  float least = std::numeric_limits<float>::infinity();
+  for (int variant = 0; variant < num_variants(); ++variant) {
+    if (!variant_fits(p, variant)) continue;
+    const float cost = cost_of(p, shape_of(p, kVariants[variant]), num_sms);
+    if (cost < least) {
+      least = cost;
+      best = variant;
+    }
+  }
+  return best;
+}
+
+void launch(const Params& p, int variant, Stream stream) {
+  const Plan plan = make_plan(p, variant);
+  switch (plan.kernel) {
+    case Kernel::kFewRows: return launch_few_rows(p, plan, stream);
+    case Kernel::kManyRows: return launch_many_rows(p, plan, stream);
+    case Kernel::kManyRowsFp8: return launch_many_rows_fp8(p, plan, stream);
+  }
+}
+
+}  // namespace octavo::gemm::sm90
