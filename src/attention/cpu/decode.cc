@@ -37,9 +37,9 @@ using Scores = float[kBlockKeys];
 
 // The lanes of `q` beyond the head are 0.
 struct Row {
-  HWY_ALIGN float q[limits::kMaxHeadDim];
-  HWY_ALIGN float total[limits::kMaxHeadDim];
   HWY_ALIGN float sums[kLanes];
+  float* q;
+  float* total;
   float max;
   KeyRange plain;  // A whole block of these keys needs nothing done to its products.
   Sight sight;
@@ -101,7 +101,8 @@ HWY_INLINE Floats load_part(const T* from) {
 constexpr bool kMayEndOnHalf = kLanes > limits::kHeadDimStep;
 
 template <class T, int kRows, bool kHalf>
-HWY_INLINE void add_products(const Row* rows, const T* const* keys, int column, Floats* sums) {
+HWY_INLINE void add_products(const float* const* queries, const T* const* keys, int column,
+                             Floats* sums) {
   constexpr int kKeys = kSums / kRows;
   const sv::Tag d;
   HWY_UNROLL(8)
@@ -110,7 +111,7 @@ HWY_INLINE void add_products(const Row* rows, const T* const* keys, int column, 
     HWY_UNROLL(4)
     for (int row = 0; row < kRows; ++row) {
       Floats& sum = sums[row * kKeys + key];
-      sum = hn::MulAdd(hn::Load(d, rows[row].q + column), k, sum);
+      sum = hn::MulAdd(hn::Load(d, queries[row] + column), k, sum);
     }
   }
 }
@@ -119,6 +120,8 @@ template <class T, int kRows>
 HWY_INLINE void score(const Row* rows, Operand<T> k, int num_keys, int dim, Scores* scores) {
   constexpr int kKeys = kSums / kRows;
   const sv::Tag d;
+  const float* queries[kRows];
+  for (int row = 0; row < kRows; ++row) queries[row] = rows[row].q;
   for (int first = 0; first < num_keys; first += kKeys) {
     const T* keys[kKeys];
     HWY_UNROLL(8)
@@ -130,10 +133,10 @@ HWY_INLINE void score(const Row* rows, Operand<T> k, int num_keys, int dim, Scor
     HWY_UNROLL(2)
     for (; column + kLanes <= dim; column += kLanes) {
       k.ahead.template advance<sizeof(T) * kKeys * kLanes>();
-      add_products<T, kRows, false>(rows, keys, column, sums);
+      add_products<T, kRows, false>(queries, keys, column, sums);
     }
     if (kMayEndOnHalf && column < dim)
-      add_products<T, kRows, kMayEndOnHalf>(rows, keys, column, sums);
+      add_products<T, kRows, kMayEndOnHalf>(queries, keys, column, sums);
     float dots[kSums];
     sv::store_four_sums(sums[0], sums[1], sums[2], sums[3], dots);
     sv::store_four_sums(sums[4], sums[5], sums[6], sums[7], dots + 4);
@@ -249,21 +252,25 @@ HWY_NOINLINE void attend_block(const RunParams& p, Row* rows, const Scoring& sco
                      block.end > rows[i].plain.end)) {
       apply_options(p, rows[i], block, scoring.general, weights.of_keys[i]);
     }
-    weights.keep[i] = softmax(rows[i], weights.of_keys[i], scoring.to_log2);
   }
+  const float to_log2 = scoring.to_log2;
+  for (int i = 0; i < kRows; ++i) weights.keep[i] = softmax(rows[i], weights.of_keys[i], to_log2);
   weigh<T, kRows, kSums / kRows>(rows, v, weights, 0, p.geometry.head_dim_v);
 }
 
 // Rows go in fours, then a two or a one. A last three is padded with a copy of its last row.
-// Returns how many that makes.
-int start_rows(const RunParams& p, const Tile& tile, Row* rows) {
+// Returns how many that makes, and takes their vectors from `room`.
+int start_rows(const RunParams& p, const Tile& tile, Row* rows, float*& room) {
+  const int dim = round_up(p.geometry.head_dim, kLanes);
+  const int dim_v = round_up(p.geometry.head_dim_v, kLanes);
   const int count = tile.num_rows + (tile.num_rows % kMaxRows == 3 ? 1 : 0);
   for (int i = 0; i < count; ++i) {
     const int index = std::min(i, tile.num_rows - 1);
     Row& row = rows[i];
-    std::fill(row.q + p.geometry.head_dim, row.q + round_up(p.geometry.head_dim, kLanes), 0.0F);
+    row.q = room;
+    row.total = room + dim;
+    room = std::fill_n(room, dim + dim_v, 0.0F);
     read_query(p, tile, index, row.q);
-    std::fill_n(row.total, round_up(p.geometry.head_dim_v, kLanes), 0.0F);
     std::fill_n(row.sums, kLanes, 0.0F);
     row.max = kLowestScore;
     row.sight = tile.sight(p, index);
@@ -310,10 +317,12 @@ void attend_rows(const RunParams& p, const Tile& tile, const Member& member, con
 
 void decode(const RunParams& p, std::span<const Tile> team) {
   Row rows[kMaxTeamSize * kDecodeRows];
+  HWY_ALIGN float vectors[kMaxTeamSize * kDecodeRows * 2 * limits::kMaxHeadDim];
+  float* room = vectors;
   Member members[kMaxTeamSize];
   for (size_t i = 0, used = 0; i < team.size(); ++i) {
     members[i] = {rows + used, Scoring(p, team[i])};
-    used += start_rows(p, team[i], rows + used);
+    used += start_rows(p, team[i], rows + used, room);
   }
 
   const auto attend = with_stored_type(p.kv.dtype, []<class T>(T) { return &attend_rows<T>; });
