@@ -8,26 +8,36 @@ from __future__ import annotations
 
 import logging
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import octavo
 
-from ._options import KvCache, Result, check_logits, factor, logit_scale
+from ._options import (
+    DTypes,
+    KvCache,
+    Result,
+    Scale,
+    alibi_slopes,
+    as_bytes,
+    cap,
+    check_layout,
+    check_positions,
+    factor,
+    logit_scale,
+    output_for,
+    per_head,
+    slopes_for,
+    window,
+)
 
-# Query heads, KV heads, head size, page size, and the bound on one request's queries.
-Shape = tuple[int, int, int, int | None, int | None]
+# Query heads, KV heads, the head sizes of K and V, page size, the bound on one request's queries,
+# and whether the mode is batch-invariant.
+Shape = tuple[int, int, int, int, int | None, int | None, bool]
 
 _LEAST_CAPACITY = 256
-# With these, FlashInfer reads `block_tables`, and engines rewrite it. Others read the CSR table.
-BLOCK_TABLE_BACKENDS = frozenset(("trtllm-gen", "cudnn", "cute-dsl"))
-_PAGED_BUFFERS = (
-    "_paged_kv_indptr_buf",
-    "_paged_kv_indices_buf",
-    "_paged_kv_last_page_len_buf",
-    "_qo_indptr_buf",
-)
 
 
 def _log_fault(fault: ValueError) -> None:
@@ -48,11 +58,7 @@ def _report_other_faults() -> None:
         _log_fault(fault)
 
 
-def _signed(indices: Tensor) -> Tensor:
-    return indices.view(torch.int32) if indices.dtype is torch.uint32 else indices
-
-
-def _check_indices(name: str, tensor: Tensor, size: int | None = None) -> None:
+def check_indices(name: str, tensor: Tensor, size: int | None = None) -> None:
     if tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must have dtype int32 or int64, got {tensor.dtype}")
     if tensor.ndim != 1 or size not in (None, len(tensor)):
@@ -72,7 +78,7 @@ class IndexBuffer:
     def __set__(self, wrapper: Wrapper, tensor: Tensor | None) -> None:
         wrapper.__dict__[self._name] = tensor
 
-    def __get__(self, wrapper: Wrapper | None, owner: type) -> Tensor | None:
+    def __get__(self, wrapper: Wrapper | None, owner: type) -> Any:
         if wrapper is None:
             return None
         tensor: Tensor | None = wrapper.__dict__.get(self._name)
@@ -89,8 +95,7 @@ class Wrapper:
     def __init__(
         self, float_workspace_buffer: Tensor, kv_layout: str, use_cuda_graph: bool, backend: str
     ) -> None:
-        if kv_layout not in ("NHD", "HND"):
-            raise ValueError(f'kv_layout must be "NHD" or "HND", got {kv_layout!r}')
+        check_layout(kv_layout)
         self.device = float_workspace_buffer.device
         self._on_gpu = float_workspace_buffer.is_cuda
         self._kv_layout = kv_layout
@@ -101,14 +106,19 @@ class Wrapper:
         self._int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device=self.device)
         self._pin_memory_int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._fixed_batch_size = 0
+        self._max_total_num_rows: int | None = None
         # Runs read page ids from the first, or from the second if the plan was given one.
         self._paged_kv_indices_buf: Tensor | None = None
         self._block_tables: Tensor | None = None
-        self._causal = False
-        self._set_logits("NONE", -1, None, None)
+        # While there is one, it replaces the causal mask.
+        self._custom_mask_buf: Tensor | None = None
+        self._mask_indptr_buf: Tensor | None = None
+        # Whether each run schedules itself from the buffers, in place of following the plan.
+        self._follows_buffers = False
         self._attention: octavo.Attention | None = None
         self._shape: Shape | None = None
         self._cached_q_data_type: torch.dtype | None = None
+        self._set_logits(False, "NONE", -1, None, None)
         # With the capacity of each. Those that were outgrown stay too: a graph may read them.
         self._by_shape: dict[Shape, tuple[int, octavo.Attention]] = {}
         self._retired: list[octavo.Attention] = []
@@ -136,7 +146,7 @@ class Wrapper:
         for name, buffer in buffers.items():
             if not isinstance(buffer, Tensor) or buffer.device != self.device or buffer.ndim != 1:
                 raise ValueError(f"{name} must be a vector on {self.device} in CUDA graph mode")
-            _check_indices(name, buffer)
+            check_indices(name, buffer)
             if batch_size is None:
                 batch_size = self._fixed_batch_size = len(buffer) - 1
             wanted = batch_size + ("indptr" in name)
@@ -152,8 +162,8 @@ class Wrapper:
             capacity = max(_LEAST_CAPACITY, 1 << (batch_size - 1).bit_length())
         elif self._attention is not None and shape != self._shape:
             raise ValueError(
-                "plan: in graph mode the heads, head size, page size and queries a request must "
-                f"stay {self._shape}, got {shape}"
+                "plan: in graph mode the heads, head sizes, page size, queries a request and batch "
+                f"invariance must stay {self._shape}, got {shape}"
             )
         elif batch_size <= self._fixed_batch_size:
             capacity = self._fixed_batch_size
@@ -168,11 +178,13 @@ class Wrapper:
             num_qo_heads=shape[0],
             num_kv_heads=shape[1],
             head_dim=shape[2],
-            page_size=shape[3],
-            max_query_len=shape[4],
+            head_dim_v=shape[3],
+            page_size=shape[4],
+            max_query_len=shape[5],
+            batch_invariant=shape[6],
             max_requests=capacity,
             layout=self._kv_layout,
-            scratch=self._float_workspace_buffer.view(torch.uint8),
+            scratch=as_bytes(self._float_workspace_buffer),
             device=self.device,
             on_fault=None if _is_strict() else _log_fault,
         )
@@ -191,7 +203,7 @@ class Wrapper:
                 attributes[names[index]] = tensor.clone() if is_foreign else tensor
 
     def _adopt(
-        self, attention: octavo.Attention, shape: Shape, batch_size: int, dtype: torch.dtype
+        self, attention: octavo.Attention, shape: Shape, batch_size: int, dtypes: DTypes
     ) -> None:
         """Makes a plan that has succeeded the current one."""
         self._attention = attention
@@ -199,126 +211,84 @@ class Wrapper:
         self._batch_size = batch_size
         self._num_qo_heads = shape[0]
         self._num_kv_heads = shape[1]
-        self._cached_q_data_type = self._cached_kv_data_type = self._cached_o_data_type = dtype
+        self._cached_q_data_type, self._cached_kv_data_type, self._cached_o_data_type = dtypes
 
     def _set_logits(
         self,
+        causal: bool,
         pos_encoding_mode: str,
         window_left: int,
         logits_soft_cap: float | None,
         sm_scale: float | None,
     ) -> None:
-        check_logits(pos_encoding_mode, window_left, logits_soft_cap)
+        if pos_encoding_mode != "NONE":
+            check_positions(pos_encoding_mode)
+            if self._shape is not None:
+                alibi_slopes(self._shape[0], self.device)  # A capture could not upload them.
+        self._causal = causal
         self._pos_encoding_mode = pos_encoding_mode
-        self._window_left = window_left
-        self._logits_soft_cap = logits_soft_cap or 0.0
+        self._window_left = window(window_left)
+        self._logits_soft_cap = cap(logits_soft_cap) or 0.0
         self._sm_scale = sm_scale
+
+    def _buffered_batch(self, rows: int) -> dict[str, Any]:
+        """The batch that the buffers hold, as arguments of `octavo.attend`."""
+        raise ValueError(f"run: q must have the {self._num_qo_heads} heads of the plan, got fewer")
 
     def _run(
         self,
         q: Tensor,
         kv_cache: KvCache,
-        q_scale: float | Tensor | None,
-        k_scale: float | Tensor | None,
-        v_scale: float | Tensor | None,
-        out: Tensor | None,
-        lse: Tensor | None,
-        return_lse: bool,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        window_left: int | None = None,
+        sinks: Tensor | None = None,
+        sm_scale: float | None = None,
+        **overrides: Any,
     ) -> Result:
-        if self._attention is None:
+        """`overrides` are arguments of `octavo.Attention.run`."""
+        if self._attention is None or self._shape is None:
             raise ValueError("run: plan must be called first")
         if q.dtype is not self._cached_q_data_type:
             raise ValueError(
                 f"run: q must have the q_data_type, {self._cached_q_data_type}, got {q.dtype}"
             )
-        scale = self._sm_scale
-        if q_scale is not None or k_scale is not None:
-            scale = logit_scale(q, scale, q_scale, k_scale)
-        table = self._paged_kv_indices_buf if self._block_tables is None else self._block_tables
-        return self._attention.run(
-            q,
-            kv_cache,
-            out=out,
-            lse=lse,
-            return_lse=return_lse,
-            causal=self._causal,
-            scale=scale,
-            out_scale=1.0 if v_scale is None else factor("v_scale", v_scale),
-            lse_base2=True,
-            page_table=table,
-        )
-
-
-class PagedWrapper(Wrapper):
-    """The base of the wrappers over a paged cache."""
-
-    _paged_kv_indptr_buf = IndexBuffer()
-    _paged_kv_last_page_len_buf = IndexBuffer()
-
-    def _check_same_table(self, block_tables: Tensor | None) -> None:
-        """A captured run goes on reading the table that it had."""
-        before, now = (
-            None if table is None else (table.data_ptr(), table.stride())
-            for table in (self._block_tables, block_tables)
-        )
-        if before != now:
-            raise ValueError(
-                "plan: in graph mode block_tables must be the same buffer in every plan, or None "
-                "in every plan"
+        options: dict[str, Any] = {
+            "out": output_for(q, kv_cache, self._cached_o_data_type) if out is None else out,
+            "lse": lse,
+            "return_lse": return_lse,
+            "causal": self._causal and self._custom_mask_buf is None,
+            "window_left": window(self._window_left if window_left is None else window_left),
+            "scale": logit_scale(q, sm_scale or self._sm_scale, q_scale),
+            "k_scale": factor(k_scale),
+            "v_scale": factor(v_scale),
+            "soft_cap": self._logits_soft_cap,
+            "sinks": None if sinks is None else per_head(sinks),
+            "alibi_slopes": slopes_for(self._pos_encoding_mode, q),
+            "mask": self._custom_mask_buf,
+            "lse_base2": True,
+            "page_table": (
+                self._paged_kv_indices_buf if self._block_tables is None else self._block_tables
+            ),
+            **overrides,
+        }
+        result: Result
+        # SGLang plans for a model's most heads, and runs layers that have fewer.
+        if self._follows_buffers or (q.ndim == 3 and q.shape[1] < self._num_qo_heads):
+            result = octavo.attend(
+                q,
+                kv_cache,
+                max_query_len=self._shape[5],
+                batch_invariant=self._shape[6],
+                layout=self._kv_layout,
+                scratch=as_bytes(self._float_workspace_buffer),
+                **self._buffered_batch(len(q)),
+                **options,
             )
-
-    def _plan_pages(
-        self,
-        shape: Shape,
-        dtype: torch.dtype,
-        qo_indptr: Tensor | int,
-        indptr: Tensor,
-        indices: Tensor,
-        last_page_len: Tensor,
-        block_tables: Tensor | None,
-        seq_lens: Tensor | None,
-        causal: bool,
-    ) -> None:
-        batch_size = last_page_len.numel()
-        attention = self._attention_for(shape, batch_size)
-        buffer = self._paged_kv_indices_buf if self._use_cuda_graph else None
-        if buffer is not None and indices.numel() > buffer.numel():
-            raise ValueError(
-                f"plan: indices must fit the graph buffer, which holds {buffer.numel()}, "
-                f"got {indices.numel()}"
-            )
-        if self._backend not in BLOCK_TABLE_BACKENDS:
-            block_tables = None
-        if buffer is not None and self._attention is not None:
-            self._check_same_table(block_tables)
-        if block_tables is None:
-            attention.plan(
-                qo_indptr,
-                None,
-                indices,
-                kv_indptr=indptr,
-                last_page_lens=last_page_len,
-                causal=causal,
-            )
-            indices = attention.page_table  # type: ignore[assignment]
         else:
-            if block_tables.device != self.device:
-                raise ValueError(
-                    f"plan: block_tables must be on {self.device}, got {block_tables.device}"
-                )
-            _check_indices("plan: indptr", indptr, batch_size + 1)
-            _check_indices("plan: indices", indices)
-            _check_indices("plan: last_page_len", last_page_len)
-            block_tables = _signed(block_tables)
-            if seq_lens is None:
-                seq_lens = octavo.kv_lengths(indptr, last_page_len.to(indptr.device), shape[3] or 0)
-            attention.plan(qo_indptr, _signed(seq_lens).flatten(), block_tables, causal=causal)
-            if buffer is None:
-                indices = indices.to(self.device, non_blocking=True)
-        tensors = [indptr, indices, last_page_len]
-        if not isinstance(qo_indptr, int):
-            tensors.append(qo_indptr)
-        self._keep(_PAGED_BUFFERS, tensors)
-        self._block_tables = block_tables
-        self._causal = causal
-        self._adopt(attention, shape, batch_size, dtype)
+            result = self._attention.run(q, kv_cache, **options)
+        return result

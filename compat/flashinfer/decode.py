@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
-import octavo
-
+from ._block_tables import trtllm_batch_decode_with_kv_cache as trtllm_batch_decode_with_kv_cache
+from ._block_tables import xqa_batch_decode_with_kv_cache as xqa_batch_decode_with_kv_cache
+from ._internals import fast_decode_plan as fast_decode_plan
 from ._options import (
     DType,
     KvCache,
     Result,
-    check_logits,
-    check_splits,
-    common_dtype,
-    factor,
-    logit_scale,
+    Scale,
+    check_positions,
+    is_invariant,
+    planned_dtypes,
     refuse,
     refuse_given,
 )
-from ._wrapper import BLOCK_TABLE_BACKENDS, PagedWrapper
+from ._paged import BLOCK_TABLE_BACKENDS, PagedWrapper
+from .prefill import single_prefill_with_kv_cache
 
 
 def single_decode_with_kv_cache(
@@ -42,17 +45,25 @@ def single_decode_with_kv_cache(
     return_lse: bool = False,
 ) -> Result:
     """One query, [heads, dim], over unpaged keys. See `octavo.attend`."""
-    check_logits(pos_encoding_mode, window_left, logits_soft_cap)
-    out, lse = octavo.attend(
+    out, lse = single_prefill_with_kv_cache(
         q[None],
-        (k, v),
-        layout=kv_layout,
+        k,
+        v,
+        scale_q=q_scale,
+        kv_layout=kv_layout,
+        pos_encoding_mode=pos_encoding_mode,
+        sm_scale=sm_scale,
+        window_left=window_left,
+        logits_soft_cap=logits_soft_cap,
         return_lse=True,
-        scale=logit_scale(q, sm_scale, q_scale, k_scale),
-        out_scale=factor("v_scale", v_scale),
-        lse_base2=True,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
     return (out[0], lse[0]) if return_lse else out[0]
+
+
+def _sides(kv_cache: Any) -> Any:
+    return (kv_cache, None) if isinstance(kv_cache, Tensor) else kv_cache
 
 
 class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
@@ -83,6 +94,11 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         self._paged_kv_last_page_len_buf = paged_kv_last_page_len_buffer
         self._use_tensor_cores = use_tensor_cores
         self._q_len_per_req = 1
+        # FlashInfer's kernels read the lengths at each run. trtllm-gen needs no other plan, and
+        # TensorRT-LLM replays a model that has several windows without making one.
+        self._follows_buffers = use_cuda_graph and (
+            backend == "trtllm-gen" or "tensorrt_llm" in sys.modules
+        )
 
     @property
     def use_tensor_cores(self) -> bool:
@@ -117,36 +133,65 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         window_right: int = 0,
     ) -> None:
         """Takes the page table of one step. Several queries a request are causal."""
-        check_logits(pos_encoding_mode, window_left, logits_soft_cap)
-        check_splits(fixed_split_size, disable_split_kv)
+        check_positions(pos_encoding_mode)
         if window_right != 0:
             refuse("window_right", window_right)
         if q_len_per_req < 1:
             raise ValueError(f"plan: q_len_per_req must be positive, got {q_len_per_req}")
+        invariant = is_invariant(fixed_split_size, disable_split_kv)
+        causal = q_len_per_req > 1
         self._plan_pages(
-            (num_qo_heads, num_kv_heads, head_dim, page_size, q_len_per_req),
-            common_dtype(q_data_type or data_type, kv_data_type or data_type, o_data_type),
+            (num_qo_heads, num_kv_heads, head_dim, head_dim, page_size, q_len_per_req, invariant),
+            planned_dtypes(q_data_type or data_type, kv_data_type or data_type, o_data_type),
             q_len_per_req,
             indptr,
             indices,
             last_page_len,
             block_tables,
             seq_lens,
-            q_len_per_req > 1,
+            causal,
+            window_left,
         )
-        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        self._set_logits(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         self._q_len_per_req = q_len_per_req
 
     begin_forward = plan
+
+    def _set_logits(
+        self,
+        causal: bool,
+        pos_encoding_mode: str,
+        window_left: int,
+        logits_soft_cap: float | None,
+        sm_scale: float | None,
+    ) -> None:
+        PagedWrapper._set_logits(
+            self, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale
+        )
+        dtype = self._cached_q_data_type
+        is_plain = (
+            dtype is not None
+            and dtype is self._cached_o_data_type
+            and dtype.itemsize > 1
+            and pos_encoding_mode == "NONE"
+            and not self._follows_buffers
+            and self._backend not in BLOCK_TABLE_BACKENDS
+        )
+        # The type of the queries for which `run` may take its short path.
+        self._plain_dtype = dtype if is_plain else None
+
+    def _buffered_batch(self, rows: int) -> dict[str, Any]:
+        count = max(self._batch_size, min(self._fixed_batch_size, rows // self._q_len_per_req))
+        return {"qo_indptr": self._q_len_per_req, **self._buffered_keys(count)}
 
     def run(
         self,
         q: Tensor,
         paged_kv_cache: KvCache,
         *args: Any,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
@@ -158,20 +203,37 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         kv_cache_sf: KvCache | None = None,
     ) -> Result:
         """Attends for one layer."""
+        # The usual call goes straight to the library: the frames between cost as much again.
         if (
-            args
-            or sinks is not None
-            or kv_cache_sf is not None
-            or skip_softmax_threshold_scale_factor is not None
+            q.dtype is self._plain_dtype
+            and (out is None or out.dtype is self._plain_dtype)
+            and (q_scale is None or (type(q_scale) is float and q_scale == 1.0))
+            and lse is sinks is window_left is q_len_per_req is kv_cache_sf is None
+            and not (return_lse or args or skip_softmax_threshold_scale_factor)
         ):
+            k, v = paged_kv_cache if type(paged_kv_cache) is tuple else _sides(paged_kv_cache)
+            if out is None:
+                out = torch.empty_like(q, memory_format=torch.contiguous_format)
+            self._attention._native_run(  # type: ignore[union-attr]
+                q,
+                k,
+                v,
+                self._paged_kv_indices_buf,
+                out,
+                self._causal,
+                self._window_left,
+                self._logits_soft_cap,
+                self._sm_scale,
+                k_scale,
+                v_scale,
+            )
+            return out
+        if args or kv_cache_sf is not None or skip_softmax_threshold_scale_factor:
             refuse_given(
                 args=args or None,
-                sinks=sinks,
                 kv_cache_sf=kv_cache_sf,
                 skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             )
-        if window_left is not None:
-            check_logits("NONE", window_left, None)
         if q_len_per_req is not None and q_len_per_req != self._q_len_per_req:
             raise ValueError(
                 f"run: q_len_per_req must be the plan's, {self._q_len_per_req}, got {q_len_per_req}"
@@ -184,7 +246,9 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
                     f"run: q must have the {planned} rows of the plan, got {len(q)}; give "
                     "q_len_per_req to plan, or to run as well if the other rows are padding"
                 )
-        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse)
+        return self._run(
+            q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse, window_left, sinks
+        )
 
     run_return_lse = functools.partialmethod(run, return_lse=True)
 
@@ -203,8 +267,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         rope_theta: float | None = None,
     ) -> Result:
         """`run`, after these options, defaults included, have replaced the plan's."""
-        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, None, None, False)
+        self._set_logits(self._causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale)
 
     def forward_return_lse(
         self,
@@ -221,8 +285,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         rope_theta: float | None = None,
     ) -> Result:
         """As `forward`, and returns the LSE too."""
-        self._set_logits(pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
-        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, None, None, True)
+        self._set_logits(self._causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return self._run(q, paged_kv_cache, q_scale, k_scale, v_scale, return_lse=True)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):

@@ -11,6 +11,9 @@ from attention.batch import Batch, Outputs, busy_gpu, captured, dirty_bytes
 from compat.wrappers import (
     CLASSES,
     INDICES,
+    KINDS,
+    PAGED_KINDS,
+    PREFILL_KINDS,
     graph_wrapper,
     inputs,
     make_batch,
@@ -19,9 +22,6 @@ from compat.wrappers import (
     verify,
 )
 
-KINDS = pytest.mark.parametrize("kind", CLASSES)
-PAGED_KINDS = pytest.mark.parametrize("kind", ["decode", "paged"])
-PREFILL_KINDS = pytest.mark.parametrize("kind", ["paged", "ragged"])
 PLACES = pytest.mark.parametrize("on_host", [False, True], ids=["device", "host"])
 
 
@@ -221,7 +221,8 @@ def test_graph_mode_fills_the_front_of_the_buffers(device, kind, on_host, count)
     plan(kind, wrapper, batch)
     for name, buffer in buffers.items():
         given = batch.indices[name]
-        assert buffer.tolist() == given.tolist() + [-9] * (len(buffer) - len(given))
+        rest = int(given[-1]) if name == "kv_indptr" and kind != "ragged" else -9
+        assert buffer.tolist() == given.tolist() + [rest] * (len(buffer) - len(given))
         given.fill_(-1)
     verify(kind, wrapper, batch)
 

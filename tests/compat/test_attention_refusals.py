@@ -11,27 +11,19 @@ from compat.wrappers import CLASSES, inputs, make_batch, make_wrapper, plan, ver
 
 TENSOR = torch.ones(4)
 UNSUPPORTED = {
-    "pos_encoding_mode": "ALIBI",
-    "window_left": 0,
+    "pos_encoding_mode": "ROPE_LLAMA",
     "window_right": 4,
-    "logits_soft_cap": 30.0,
-    "q_data_type": torch.float8_e4m3fn,
-    "kv_data_type": torch.float8_e4m3fn,
+    "q_data_type": torch.float64,
+    "kv_data_type": torch.uint8,
     "o_data_type": "float16",
-    "o_dtype": torch.float16,
-    "o_scale": 0.5,
-    "head_dim_vo": 64,
-    "fixed_split_size": 2048,
-    "disable_split_kv": True,
+    "lse_layout": "HN",
     "token_pos_in_items_len": 8,
     "skip_softmax_threshold_scale_factor": 0.1,
     "use_fp16_softmax": True,
     "uses_spcompress": True,
     "jit_args": ["variant"],
     "jit_kwargs": {"a": 1},
-    **dict.fromkeys(["q_scale", "k_scale", "v_scale", "scale_q", "scale_k", "scale_v"], TENSOR),
-    **dict.fromkeys(["custom_mask", "packed_custom_mask", "custom_mask_buf"], TENSOR),
-    **dict.fromkeys(["mask_indptr_buf", "sinks", "kv_cache_sf", "v_indptr", "o_indptr"], TENSOR),
+    **dict.fromkeys(["kv_cache_sf", "v_indptr", "o_indptr"], TENSOR),
     **dict.fromkeys(["prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr"], TENSOR),
 }
 METHODS = ["__init__", "plan", "run", "forward", "forward_return_lse"]

@@ -1,5 +1,6 @@
 """One way to drive each of the three batch wrappers on a `Batch`."""
 
+import pytest
 import torch
 
 import flashinfer
@@ -16,6 +17,9 @@ INDICES = {
     "paged": ["qo_indptr", "kv_indptr", "page_table", "last_page_lens"],
     "ragged": ["qo_indptr", "kv_indptr"],
 }
+KINDS = pytest.mark.parametrize("kind", CLASSES)
+PAGED_KINDS = pytest.mark.parametrize("kind", ["decode", "paged"])
+PREFILL_KINDS = pytest.mark.parametrize("kind", ["paged", "ragged"])
 
 
 def make_batch(kind, device, kv_lens=(300, 17, 0, 64), q_len=None, **options):
@@ -28,7 +32,7 @@ def make_wrapper(kind, device, *arguments, **options):
     return CLASSES[kind](dirty_bytes(4 << 20, device), *arguments, **options)
 
 
-def graph_wrapper(kind, device, requests, pages):
+def graph_wrapper(kind, device, requests, pages, **options):
     """A wrapper in graph mode, and its buffers by the names of a batch's tensors."""
     sizes = {"page_table": pages, "last_page_lens": requests}
     buffers = {
@@ -36,7 +40,7 @@ def graph_wrapper(kind, device, requests, pages):
         for name in INDICES[kind]
     }
     flags = (True, False) if kind == "decode" else (True,)
-    return make_wrapper(kind, device, "NHD", *flags, *buffers.values()), buffers
+    return make_wrapper(kind, device, "NHD", *flags, *buffers.values(), **options), buffers
 
 
 def plan(kind, wrapper, batch, **options):
