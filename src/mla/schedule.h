@@ -255,6 +255,12 @@ class Cursor {
   int next_unit_;
 };
 
+// Reports a plan for the other form of table, which the host cannot see when a graph replays.
+OCTAVO_HD void check_plan(const RunParams& p) {
+  if (p.plan == nullptr || p.plan->num_requests == 0) return;
+  p.faults.expect(FaultKind::kTableRank, 0, p.table_rank, p.plan->table_rank, p.plan->table_rank);
+}
+
 // Reports what is wrong with request i. One thread calls it in each run.
 OCTAVO_HD void check_request(const RunParams& p, int i, const Request& request,
                              const Census& before) {

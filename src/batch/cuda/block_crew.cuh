@@ -20,6 +20,35 @@ __device__ T shuffle_up(const T& value, int lanes) {
   return moved;
 }
 
+// The scan of kWarps warps, which `sync` joins. `warp_sums` is shared memory for one sum each.
+template <int kWarps, class T, class Value, class Use, class Sync>
+__device__ T scan_in_warps(int thread, T* warp_sums, int count, const Value& value, const Use& use,
+                           const Sync& sync) {
+  const int lane = thread % 32;
+  const int warp = thread / 32;
+  T total{};
+  for (int base = 0; base < count; base += 32 * kWarps) {
+    const int i = base + thread;
+    const T one = i < count ? value(i) : T{};
+    T through = one;
+    for (int lanes = 1; lanes < 32 && lanes < count; lanes *= 2) {
+      const T earlier = shuffle_up(through, lanes);
+      if (lane >= lanes) through = earlier + through;
+    }
+    if (i < count && (lane == 31 || i + 1 == count)) warp_sums[warp] = through;
+    T before = shuffle_up(through, 1);
+    if (lane == 0) before = T{};
+    sync();
+    for (int other = 0; other < kWarps && base + 32 * other < count; ++other) {
+      if (other == warp) before = total + before;
+      total = total + warp_sums[other];
+    }
+    if (i < count) use(i, one, before);
+    sync();
+  }
+  return total;
+}
+
 struct BlockCrew {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
@@ -34,30 +63,8 @@ struct BlockCrew {
   __device__ auto scan(int count, const Value& value, const Use& use) const {
     using T = decltype(value(0));
     __shared__ alignas(T) unsigned char storage[kWarps * sizeof(T)];
-    T* warp_sums = reinterpret_cast<T*>(storage);
-    const int lane = threadIdx.x % 32;
-    const int warp = threadIdx.x / 32;
-    T total{};
-    for (int base = 0; base < count; base += kThreads) {
-      const int i = base + threadIdx.x;
-      const T one = i < count ? value(i) : T{};
-      T through = one;
-      for (int lanes = 1; lanes < 32 && lanes < count; lanes *= 2) {
-        const T earlier = shuffle_up(through, lanes);
-        if (lane >= lanes) through = earlier + through;
-      }
-      if (i < count && (lane == 31 || i + 1 == count)) warp_sums[warp] = through;
-      T before = shuffle_up(through, 1);
-      if (lane == 0) before = T{};
-      __syncthreads();
-      for (int other = 0; other < kWarps && base + 32 * other < count; ++other) {
-        if (other == warp) before = total + before;
-        total = total + warp_sums[other];
-      }
-      if (i < count) use(i, one, before);
-      __syncthreads();
-    }
-    return total;
+    return scan_in_warps<kWarps>(threadIdx.x, reinterpret_cast<T*>(storage), count, value, use,
+                                 [] { __syncthreads(); });
   }
 };
 

@@ -1,0 +1,65 @@
+// How a block of an MLA kernel finds its segments.
+#pragma once
+
+#include "batch/cuda/block_crew.cuh"
+#include "mla/schedule.h"
+
+namespace octavo::mla::cuda {
+
+// A block's place in the batch. Lives in shared memory.
+template <int kWarps>
+class Walk {
+ public:
+  // The block's first kWarps warps call this, and `sync` joins them.
+  template <class Sync>
+  __device__ void start(const RunParams& p, const Sync& sync) {
+    const PlanHeader batch{p.num_requests(), p.is_causal() ? 1 : 0};
+    const int team = blockIdx.x / p.workers.team_size;
+    if (threadIdx.x == 0) {
+      batch_ = batch;
+      cursor_ = Cursor({}, batch.num_requests, {});
+    } else if (threadIdx.x < 3 && team < p.workers.split_teams) {
+      p.workers.shares[2 * blockIdx.x + threadIdx.x - 1].parts = 0;
+    }
+
+    // A second pass finds the start in a batch with more requests than threads. It shares the first
+    // one's code, which runs from a cold instruction cache.
+    Line line{};
+    int own_index = -1;
+    Census own;
+    Census own_before;
+#pragma unroll 1
+    for (int pass = 0; pass < (batch.num_requests > 32 * kWarps ? 2 : 1); ++pass) {
+      const auto count = [&](int i) {
+        return Census::of(p, p.request(i, Unreported{}), batch.causal != 0);
+      };
+      const auto keep = [&](int i, const Census& one, const Census& before) {
+        if (pass == 1 && !Cursor::starts_at(line, team, one, before)) return;
+        own_index = i;
+        own = one;
+        own_before = before;
+      };
+      line = Line(p.workers, batch::scan_in_warps<kWarps>(threadIdx.x, warp_sums_,
+                                                          batch.num_requests, count, keep, sync));
+    }
+    if (Cursor::starts_at(line, team, own, own_before)) {
+      cursor_ = Cursor(line, own_index, own_before);
+    }
+    sync();
+  }
+
+  // One thread calls this. It also announces a split segment to the combine kernel.
+  __device__ bool next(const RunParams& p, Segment& segment) {
+    if (!cursor_.next(p, batch_, blockIdx.x, segment)) return false;
+    const Share share = segment.share;
+    if (share.parts > 1) p.workers.shares[slot_of(blockIdx.x, share.part)] = share;
+    return true;
+  }
+
+ private:
+  Cursor cursor_;
+  PlanHeader batch_;
+  Census warp_sums_[kWarps];
+};
+
+}  // namespace octavo::mla::cuda
