@@ -6,6 +6,13 @@ from hypothesis import strategies as st
 
 from attention.batch import Batch
 
+SEEDED = settings(
+    deadline=None,
+    derandomize=True,
+    database=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
 REQUESTS = st.tuples(
     st.integers(0, 4) | st.integers(0, 140), st.integers(0, 40) | st.integers(0, 700)
 )
@@ -31,14 +38,7 @@ def batch_options(draw):
     }
 
 
-@settings(
-    max_examples=60,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-)
+@settings(SEEDED, max_examples=60)
 @given(
     requests=st.lists(REQUESTS, min_size=1, max_size=5),
     options=batch_options(),
