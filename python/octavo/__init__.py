@@ -26,5 +26,6 @@ from ._sampling import sampling_probs as sampling_probs
 from ._sampling import verify_draft as verify_draft
 from ._top_k import top_k as top_k
 from ._top_k import top_k_indices as top_k_indices
+from ._transformers import register_transformers as register_transformers
 
 __version__ = "0.1.0"

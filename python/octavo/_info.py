@@ -23,6 +23,7 @@ _FEATURES = (
     "sampling",
     "sampling.verify_draft",
     "top_k",
+    "transformers",
 )
 
 
