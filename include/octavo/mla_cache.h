@@ -22,8 +22,8 @@ struct MlaCache {
   Tensor rope;
   /// Optional with an FP8 latent: float32 [pages, page_size, 4]. Each multiplies 128 channels.
   Tensor block_scales;
-  QuantScale latent_scale;
-  QuantScale rope_scale;
+  QuantScale scale;         ///< Multiplies everything that is stored.
+  float rope_scale = 1.0F;  ///< A further factor of an FP8 rotary part.
 };
 
 /// Writes `latent` [tokens, 512] and `rope` [tokens, 64] to the cache, divided by its scales and

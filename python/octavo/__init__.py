@@ -13,6 +13,12 @@ from ._kv_cache import kv_lengths as kv_lengths
 from ._kv_cache import token_positions as token_positions
 from ._merge import merge_state as merge_state
 from ._merge import merge_states as merge_states
+from ._mla import MLA as MLA
+from ._mla import mla_attend as mla_attend
+from ._mla import mla_attend_sparse as mla_attend_sparse
+from ._mla import mla_scratch_bytes as mla_scratch_bytes
+from ._mla_cache import append_mla as append_mla
+from ._mla_cache import concat_mla_keys as concat_mla_keys
 from ._norm import layer_norm as layer_norm
 from ._norm import rms_norm as rms_norm
 from ._pack_bits import pack_bits as pack_bits

@@ -2,7 +2,6 @@
 #include "octavo/attention.h"
 
 #include <algorithm>
-#include <atomic>
 #include <limits>
 #include <new>
 #include <optional>
@@ -12,6 +11,7 @@
 #include "attention/checks.h"
 #include "attention/layout.h"
 #include "batch/convert.h"
+#include "batch/owner.h"
 #include "core/gpu.h"
 #include "core/parallel.h"
 #include "octavo/limits.h"
@@ -104,10 +104,6 @@ void start_run(const Site& site, const AttentionArgs& args, RunParams& params, K
   if (args.wide_out.present()) batch::convert(args.wide_out, args.out, site.stream);
 }
 
-std::optional<gpu::Scope> enter(Device device) {
-  return device.is_cuda() ? std::optional<gpu::Scope>(std::in_place, device) : std::nullopt;
-}
-
 AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const Tensor& q,
                       const KvView& kv, const AttendOptions& options) {
   const auto narrow = [](int64_t value) {
@@ -129,10 +125,9 @@ AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const T
 }  // namespace
 
 Attention::Attention(const AttentionSpec& spec, Device device) : spec_(spec), device_(device) {
-  static std::atomic<uint32_t> owners{0};
   attention::check_spec(Checker("Attention", device), spec);
   new (layout_.data()) Layout(spec, device.type, workers_of(device));
-  fault_owner_ = ++owners;
+  fault_owner_ = batch::new_fault_owner();
 }
 
 size_t Attention::state_bytes() const { return layout_in(layout_).state_bytes(); }
@@ -149,17 +144,12 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
       facts_.planned ? facts_.scratch_bytes : std::min(offered, layout.scratch_bytes());
   const CheckedBatch checked = attention::check_batch(check, spec_, layout.geometry(), batch, -1);
 
-  const auto scope = enter(device_);
+  const auto scope = batch::enter(device_);
   const bool capturing = device_.is_cuda() && gpu::is_capturing(stream);
   if (capturing) {
     batch::refuse_host_lengths(check, checked);
   } else {
-    try {
-      gpu::throw_fault_of(fault_owner_);
-    } catch (const Error& error) {
-      if (fault == nullptr) throw;
-      *fault = error.what();
-    }
+    batch::surface_fault(fault_owner_, fault);
   }
   start_plan({check, layout, {state.data, scratch.data, used}, fault_owner_, stream}, checked,
              batch);
@@ -188,7 +178,7 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
                                          facts_.table_rank, facts_.longest_keys};
   RunParams params = attention::check_run(check, spec_, layout, needs, args, args.page_table);
 
-  const auto scope = enter(device_);
+  const auto scope = batch::enter(device_);
   Kinds kinds{facts_.may_decode, facts_.may_prefill};
   // A captured run must serve any later plan, so it cannot leave out a kernel that this one spares.
   const bool spares = !kinds.decode || (!kinds.prefill && layout.may_prefill());
@@ -232,7 +222,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
                                batch.page_table.rank, checked.longest_keys};
   RunParams params = attention::check_run(check, spec, layout, needs, args, batch.page_table);
 
-  const auto scope = enter(device);
+  const auto scope = batch::enter(device);
   if (device.is_cuda() && gpu::is_capturing(stream)) batch::refuse_host_lengths(check, checked);
   const Memory memory{scratch.data, static_cast<char*>(scratch.data) + state_bytes,
                       bytes - state_bytes};

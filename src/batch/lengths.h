@@ -83,6 +83,8 @@ struct OnHost {
   bool kv_indptr = false;
   bool counts = false;  // kv_lens or last_page_lens.
   bool global_kv_lens = false;
+
+  bool any() const { return qo_indptr || kv_indptr || counts || global_kv_lens; }
 };
 
 }  // namespace octavo::batch

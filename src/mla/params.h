@@ -27,6 +27,10 @@ struct Plane {
   OCTAVO_HD char* at(int64_t outer, int64_t inner) const {
     return data + outer * outer_stride + inner * inner_stride;
   }
+  // Whether every row starts on a boundary of 16 bytes.
+  bool is_aligned() const {
+    return (reinterpret_cast<intptr_t>(data) | outer_stride | inner_stride) % 16 == 0;
+  }
 };
 
 struct Cache {
@@ -40,12 +44,16 @@ struct Cache {
   Divisor page_size;
 };
 
-// A factor, part of which may lie on the device.
+// A product, two factors of which may lie on the device.
 struct Scale {
   float value = 1;
   const float* factor = nullptr;
+  const float* cache_factor = nullptr;
 
-  OCTAVO_HD float load() const { return factor != nullptr ? value * *factor : value; }
+  OCTAVO_HD float load() const {
+    return value * (factor != nullptr ? *factor : 1) *
+           (cache_factor != nullptr ? *cache_factor : 1);
+  }
 };
 
 // The checked lengths of a request. One whose query offsets are bad has q_len -1.
@@ -101,9 +109,11 @@ struct RunParams {
   Cache cache;
 
   // The requests: those of a plan, or without one (null) `lengths`. Sparse attention has a request
-  // for each query token, and `lengths` with pages of 1.
+  // for each query token; its `lengths` hold only their number, the top-k as kv_len, and as
+  // kv_lens any counts, each of which bounds a run of rows.
   const PlanHeader* plan;
   batch::Lengths lengths;
+  Divisor rows_per_count;
   int causal;  // -1: as planned.
 
   // A dense table, a CSR table or sparse attention's slots. `table` is one row of it.
@@ -134,6 +144,12 @@ struct RunParams {
 
   template <class Faults>
   OCTAVO_HD Request request(int i, const Faults& sink) const {
+    if (sparse) {
+      const IndexView& counts = lengths.kv_lens;
+      const int64_t count = counts.present ? counts[rows_per_count.divide(i)] : lengths.kv_len;
+      const bool valid = sink.expect(FaultKind::kKvLength, i, count, 0, limits::kMaxSequenceLength);
+      return {i, 1, 0, valid ? min_of(static_cast<int>(count), lengths.kv_len) : 0};
+    }
     return plan != nullptr ? reinterpret_cast<const Request*>(plan + 1)[i]
                            : read_request(lengths, i, sink);
   }

@@ -90,8 +90,8 @@ class Batch:
         if not out.isfinite().all():
             raise WrongAnswer(f"{int((~out.isfinite()).sum())} elements are not finite")
         starts = _offsets(self.shape.q_lens)
-        for request in _sample(len(self.shape.q_lens), 8):
-            rows = torch.tensor(_sample(self.shape.q_lens[request], 24), device=self.device)
+        for request in sample_of(len(self.shape.q_lens), 8):
+            rows = torch.tensor(sample_of(self.shape.q_lens[request], 24), device=self.device)
             at = starts[request] + rows
             expect_close(out[at], *self._reference(request, rows, self.q[0][at]))
 
@@ -112,6 +112,6 @@ class Batch:
         return wanted.flatten(1, 2), (2**-7 * wanted.abs() + 2**-6 * noise).flatten(1, 2)
 
 
-def _sample(count: int, most: int) -> list[int]:
+def sample_of(count: int, most: int) -> list[int]:
     """The first, the last and some others."""
     return sorted({0, count - 1, *random.Random(count).sample(range(count), min(count, most))})

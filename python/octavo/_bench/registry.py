@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, host, layers, sampling
+from . import attention, host, layers, mla, sampling
 from .row import Row
 
 ROWS: list[Row] = [
     *attention.ROWS,
+    *mla.ROWS,
     *layers.ROWS,
     *sampling.ROWS,
     *host.ROWS,
