@@ -33,4 +33,16 @@ inline constexpr int kMaxRows = 1 << 28;
 inline constexpr int kMaxRowWidth = 1 << 24;
 inline constexpr int64_t kMaxRowElements = int64_t{1} << 35;
 
+/// A matrix product: its rows (over a whole batch; in an MoE layer, tokens times top_k), its n and
+/// its k, and its groups, matrices or batch.
+inline constexpr int kMaxGemmRows = 1 << 24;
+inline constexpr int kMaxGemmWidth = 1 << 20;
+inline constexpr int kMaxGemmGroups = 1 << 16;
+/// The blocks of 128 columns in one operand or output, over all rows.
+inline constexpr int kMaxGemmBlocks = 1 << 30;
+/// Routing: experts, the groups that they form, and the experts of one token.
+inline constexpr int kMaxExperts = 1 << 10;
+inline constexpr int kMaxExpertGroups = 32;
+inline constexpr int kMaxExpertsPerToken = 32;
+
 }  // namespace octavo::limits

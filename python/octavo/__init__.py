@@ -6,6 +6,9 @@ from ._activation import silu_and_mul as silu_and_mul
 from ._attention import Attention as Attention
 from ._attention import attend as attend
 from ._attention import attention_scratch_bytes as attention_scratch_bytes
+from ._gemm import grouped_gemm as grouped_gemm
+from ._gemm import quantize_fp8 as quantize_fp8
+from ._gemm import scaled_gemm as scaled_gemm
 from ._info import features as features
 from ._kv_cache import append_kv as append_kv
 from ._kv_cache import copy_indices as copy_indices
@@ -19,6 +22,10 @@ from ._mla import mla_attend_sparse as mla_attend_sparse
 from ._mla import mla_scratch_bytes as mla_scratch_bytes
 from ._mla_cache import append_mla as append_mla
 from ._mla_cache import concat_mla_keys as concat_mla_keys
+from ._moe import Experts as Experts
+from ._moe import fused_moe as fused_moe
+from ._moe import fused_moe_scratch_bytes as fused_moe_scratch_bytes
+from ._moe import route as route
 from ._norm import layer_norm as layer_norm
 from ._norm import rms_norm as rms_norm
 from ._pack_bits import pack_bits as pack_bits

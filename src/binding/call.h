@@ -5,6 +5,7 @@
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "octavo/kv_layout.h"
@@ -22,6 +23,9 @@ class Call {
   Tensor tensor(const char* name);
   int64_t integer(const char* name);
   int int32(const char* name);
+  std::optional<int> optional_int32(const char* name) {
+    return skip_none() ? std::nullopt : std::optional(int32(name));
+  }
   double real(const char* name);
   bool flag(const char* name);
   // A number, a tensor or None.

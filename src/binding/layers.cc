@@ -10,10 +10,6 @@ using octavo::binding::Call;
 
 float real32(Call& call, const char* name) { return static_cast<float>(call.real(name)); }
 
-std::optional<int> optional_int(Call& call, const char* name) {
-  return call.skip_none() ? std::nullopt : std::optional(call.int32(name));
-}
-
 octavo::NormArgs norm_args(Call& call) {
   return {call.tensor("x"),
           call.tensor("residual"),
@@ -41,7 +37,7 @@ octavo::Rotary rotary(Call& call) {
     rotary.llama3 = octavo::Llama3Scaling{
         call.real("low_freq_factor"), call.real("high_freq_factor"), call.real("original_context")};
   }
-  rotary.dim = optional_int(call, "dim");
+  rotary.dim = call.optional_int32("dim");
   rotary.interleaved = call.flag("interleaved");
   return rotary;
 }
@@ -51,7 +47,7 @@ octavo::RopeArgs rope_args(Call& call) {
           call.tensor("k"),
           call.tensor("q_out"),
           call.tensor("k_out"),
-          optional_int(call, "head_dim"),
+          call.optional_int32("head_dim"),
           call.tensor("positions"),
           call.tensor("indptr"),
           rotary(call),

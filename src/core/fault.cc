@@ -42,6 +42,8 @@ Words words_for(FaultKind kind) {
     case FaultKind::kSegmentBytes: return {"segment", "its bounds in out_indptr"};
     case FaultKind::kGroupOffset: return {"group", "its bounds in offsets"};
     case FaultKind::kWeightId: return {"group", "its weight id"};
+    case FaultKind::kGroupLength: return {"group", "its length"};
+    case FaultKind::kExpertId: return {"token", "each expert id"};
   }
   return {"item", "its value"};
 }

@@ -39,6 +39,8 @@ enum class FaultKind : uint32_t {
   kSegmentBytes,
   kGroupOffset,
   kWeightId,
+  kGroupLength,
+  kExpertId,
 };
 
 struct Fault {

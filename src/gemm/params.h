@@ -137,6 +137,10 @@ struct Params {
   Epilogue epilogue = Epilogue::kNone;
   Gate gate;
 
+  // What the Hopper kernels are never given.
+  bool b_scale_per_row = false;  // `b_scales` has a row for each row of B.
+  bool gate_by_erf = false;      // The exact GELU, instead of `gate`'s function.
+
   // A hint for choosing tiles: no group is likely to have more rows. 0 stands for `rows`.
   int likely_group_rows = 0;
   // Promises that the kernel before this one writes no input but A and its scales, and that it lets

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, host, layers, mla, sampling
+from . import attention, gemm, host, layers, mla, moe, sampling
 from .row import Row
 
 ROWS: list[Row] = [
@@ -12,6 +12,8 @@ ROWS: list[Row] = [
     *mla.ROWS,
     *layers.ROWS,
     *sampling.ROWS,
+    *gemm.ROWS,
+    *moe.ROWS,
     *host.ROWS,
 ]
 

@@ -1,0 +1,162 @@
+// The kernels that may come before a product: the FP8 quantiser, and offsets from lengths.
+#include "core/cuda/launch.cuh"
+#include "core/cuda/rows.cuh"
+#include "gemm/backends.h"
+
+namespace octavo::gemm {
+namespace {
+
+// The quantiser. A block takes 128 columns of kTeams * kPerTeam rows; a team of 16 lanes holds one
+// row of those columns at a time, 8 elements a lane.
+constexpr int kItems = 8;
+constexpr int kTeamLanes = kScaleBlock / kItems;
+constexpr int kTeams = 16;
+constexpr int kThreads = kTeams * kTeamLanes;
+
+struct Tiling {
+  QuantizeParams params;
+  Divisor blocks_per_row;
+  Divisor bands_per_batch;
+  bool aligned;
+};
+
+__device__ __forceinline__ float largest_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int step = 1; step < lanes; step *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(~0U, value, step));
+  }
+  return value;
+}
+
+__device__ __forceinline__ float largest_in_block(float value) {
+  __shared__ float of_warp[kThreads / gpu::kWarpThreads];
+  of_warp[threadIdx.x / gpu::kWarpThreads] = largest_over_lanes(value, gpu::kWarpThreads);
+  __syncthreads();
+#pragma unroll
+  for (const float other : of_warp) value = fmaxf(value, other);
+  return value;
+}
+
+template <class T, bool kSquare>
+__global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Tiling tiling) {
+  constexpr int kPerTeam = kSquare ? kScaleBlock / kTeams : 2;
+  const QuantizeParams& p = tiling.params;
+  const int bands = tiling.blocks_per_row.divide(blockIdx.x);
+  const int block = blockIdx.x - bands * tiling.blocks_per_row.value();
+  const int batch = tiling.bands_per_batch.divide(bands);
+  const int band = bands - batch * tiling.bands_per_batch.value();
+  const int lane = threadIdx.x % kTeamLanes;
+  const int first_row = band * kTeams * kPerTeam + threadIdx.x / kTeamLanes;
+  const int column = block * kScaleBlock + lane * kItems;
+  const bool whole = tiling.aligned && column + kItems <= p.columns;
+  gpu::wait_for_turn();
+  const int rows = static_cast<int>(live_rows(p.num_rows, p.rows));
+
+  gpu::Loaded<T, kItems> loaded[kPerTeam];
+#pragma unroll
+  for (int r = 0; r < kPerTeam; ++r) {
+    const int row = first_row + r * kTeams;
+    if (whole && row < rows) loaded[r].load(p.x.at<T>(batch, row) + column);
+  }
+  float values[kPerTeam][kItems];
+  float largest[kPerTeam] = {};
+#pragma unroll
+  for (int r = 0; r < kPerTeam; ++r) {
+    const int row = first_row + r * kTeams;
+    loaded[r].to_floats(values[r]);
+    if (!whole && row < rows) {
+      const T* from = p.x.at<T>(batch, row) + column;
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) {
+        if (column + i < p.columns) values[r][i] = gpu::to_float(from[i]);
+      }
+    }
+    float& mine = largest[kSquare ? 0 : r];
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) mine = fmaxf(mine, fabsf(values[r][i]));
+    if constexpr (!kSquare) mine = largest_over_lanes(mine, kTeamLanes);
+  }
+  if constexpr (kSquare) largest[0] = largest_in_block(largest[0]);
+
+#pragma unroll
+  for (int r = 0; r < kPerTeam; ++r) {
+    const int row = first_row + r * kTeams;
+    if (row >= rows) break;
+    const float scale = block_scale(largest[kSquare ? 0 : r]);
+    if (kSquare ? r == 0 && threadIdx.x == 0 : lane == 0) {
+      *p.scales.at<float>(batch, kSquare ? band : row, block) = scale;
+    }
+    const float inverse = __frcp_rn(scale);
+#pragma unroll
+    for (float& value : values[r]) value *= inverse;
+    char* to = p.out.at(batch, row) + column;
+    if (whole) {
+      gpu::store_float8<__NV_E4M3>(values[r], to);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (column + i < p.columns) gpu::store_float8<__NV_E4M3, 1>({values[r][i]}, to + i);
+    }
+  }
+}
+
+// One warp scans 32 lengths at a time. If any of them is bad, its first lane redoes them in turn.
+__global__ void __launch_bounds__(gpu::kWarpThreads)
+    add_up_lengths(const __grid_constant__ OffsetParams p) {
+  const int lane = threadIdx.x;
+  const int groups = static_cast<int>(p.lengths.size);
+  gpu::wait_for_turn();
+  int offset = 0;
+  if (lane == 0) p.offsets[0] = 0;
+  for (int first = 0; first < groups; first += gpu::kWarpThreads) {
+    const int group = first + lane;
+    const int64_t length = group < groups ? p.lengths[group] : 0;
+    int end = length < 0 || length > p.rows ? p.rows + 1 : static_cast<int>(length);
+#pragma unroll
+    for (int step = 1; step < gpu::kWarpThreads; step *= 2) {
+      const int before = __shfl_up_sync(~0U, end, step);
+      if (lane >= step) end += before;
+    }
+    const int total = offset + __shfl_sync(~0U, end, gpu::kWarpThreads - 1);
+    if (total <= p.rows) {
+      if (group < groups) p.offsets[group + 1] = offset + end;
+      offset = total;
+      continue;
+    }
+    for (int i = first; lane == 0 && i < min(first + gpu::kWarpThreads, groups); ++i) {
+      p.offsets[i + 1] = offset += static_cast<int>(p.length_after(i, offset));
+    }
+    offset = __shfl_sync(~0U, offset, 0);
+  }
+}
+
+__device__ float one = 1.0F;
+
+}  // namespace
+
+void quantize_on_gpu(const QuantizeParams& p, Stream stream) {
+  const int blocks = ceil_div(p.columns, kScaleBlock);
+  const int bands = ceil_div(p.rows, p.square ? kScaleBlock : 2 * kTeams);
+  const bool aligned = gpu::all_aligned(16, p.x.data, p.x.batch_stride, p.x.row_stride) &&
+                       gpu::all_aligned(kItems, p.out.data, p.out.batch_stride, p.out.row_stride);
+  const Tiling tiling{p, Divisor(blocks), Divisor(bands), aligned};
+  const gpu::Launch shape{
+      .grid = dim3(p.batches * bands * blocks), .block = dim3(kThreads), .stream = stream};
+  gpu::with_float_type(p.x.dtype, [&]<class T>(T) {
+    if (p.square) return gpu::launch<quantize<T, true>>(shape, tiling);
+    gpu::launch<quantize<T, false>>(shape, tiling);
+  });
+}
+
+void offsets_on_gpu(const OffsetParams& p, Stream stream) {
+  gpu::launch<add_up_lengths>({.block = dim3(gpu::kWarpThreads), .stream = stream}, p);
+}
+
+float* one_on_gpu() {
+  void* address = nullptr;
+  gpu::check_cuda(cudaGetSymbolAddress(&address, one), "finding a constant");
+  return static_cast<float*>(address);
+}
+
+}  // namespace octavo::gemm

@@ -1,0 +1,1 @@
+from gemm.back_ends import device as device
