@@ -7,7 +7,7 @@ import torch
 
 import flashinfer
 from attention import cases
-from attention.batch import Batch, captured
+from attention.batch import Batch
 from compat.wrappers import (
     KINDS,
     PAGED_KINDS,
@@ -17,6 +17,7 @@ from compat.wrappers import (
     make_batch,
     make_wrapper,
     plan,
+    replayable,
     verify,
 )
 
@@ -86,7 +87,7 @@ def test_graph_mode_keeps_the_mask_in_its_buffer(device, kind, form):
     starts = torch.zeros(5, dtype=torch.int32, device=device)
     wrapper, _ = graph_wrapper(kind, device, 4, 50, custom_mask_buf=bits, mask_indptr_buf=starts)
     room = {"rows": 50, "pages": 400 if kind == "ragged" else 50}
-    live, graph = make_batch(kind, device, [5], **room), None
+    live, replay = make_batch(kind, device, [5], **room), None
     for kv_lens in ([33, 7, 2], [301, 17, 0, 5]):
         step = make_batch(kind, device, kv_lens, **room)
         mask = cases.random_mask(step, "flat_bits" if form == "packed" else "flat")
@@ -94,14 +95,8 @@ def test_graph_mode_keeps_the_mask_in_its_buffer(device, kind, form):
         expected, step.indices = step.expected(False, mask=mask), {}
         mask.zero_()
         live.load(step)
-        if device.type == "cpu":
-            out = wrapper.run(*inputs(kind, live))
-        else:
-            if graph is None:
-                with captured() as graph:
-                    out = wrapper.run(*inputs(kind, live))
-            graph.replay()
-        expected.check(out)
+        replay = replay or replayable(device, wrapper.run, *inputs(kind, live))
+        expected.check(replay())
     assert starts.tolist() == [0, 753, 756, 756, 769]
     with pytest.raises(ValueError, match="holds 900 bytes, got 901"):
         plan(kind, wrapper, live, custom_mask=torch.ones(7201))

@@ -1,10 +1,12 @@
 """One way to drive each of the three batch wrappers on a `Batch`."""
 
+import functools
+
 import pytest
 import torch
 
 import flashinfer
-from attention.batch import Batch, dirty_bytes
+from attention.batch import Batch, captured, dirty_bytes
 
 CLASSES = {
     "decode": flashinfer.BatchDecodeWithPagedKVCacheWrapper,
@@ -57,3 +59,18 @@ def inputs(kind, batch):
 def verify(kind, wrapper, batch, causal=False, **options):
     result = wrapper.run(*inputs(kind, batch), return_lse=True)
     batch.expected(causal, lse_base2=True, **options).check(*result)
+
+
+def replayable(device, function, *arguments, **options):
+    """Captures a call. Returns what replays it and gives its result; on the CPU, the call."""
+    call = functools.partial(function, *arguments, **options)
+    if device.type == "cpu":
+        return call
+    with captured() as graph:
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
