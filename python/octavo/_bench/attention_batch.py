@@ -17,7 +17,7 @@ from .timing import Call
 
 @dataclass(frozen=True)
 class Shape:
-    """A causal bf16 batch in the layout NHD."""
+    """A causal batch of bf16 queries in the layout NHD."""
 
     q_lens: Sequence[int]
     kv_lens: Sequence[int]
@@ -25,16 +25,31 @@ class Shape:
     num_kv_heads: int = 8
     head_dim: int = 128
     page_size: int | None = 16  # None: ragged.
+    kv_dtype: torch.dtype = torch.bfloat16
+    window: int | None = None  # The keys that a query sees, its own included.
+    sinks: bool = False
+    shared_keys: int = 0  # All requests begin with the same pages, which hold this many.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.kv_dtype == torch.bfloat16 and self.window is None and not self.sinks
+
+    @property
+    def window_left(self) -> int:
+        return self.window - 1 if self.window else -1
 
     @property
     def bytes(self) -> int:
-        vectors = sum(self.q_lens) * self.num_qo_heads + sum(self.kv_lens) * self.num_kv_heads
-        return 2 * vectors * self.head_dim * torch.bfloat16.itemsize
+        lens = zip(self.q_lens, self.kv_lens, strict=True)
+        keys = sum(min(kv, q + (self.window or kv) - 1) for q, kv in lens)
+        keys -= self.shared_keys * (len(self.kv_lens) - 1)
+        queries = sum(self.q_lens) * self.num_qo_heads * torch.bfloat16.itemsize
+        return 2 * self.head_dim * (queries + keys * self.num_kv_heads * self.kv_dtype.itemsize)
 
     @property
     def flops(self) -> int:
         lens = zip(self.q_lens, self.kv_lens, strict=True)
-        scores = sum(q * kv - q * (q - 1) // 2 for q, kv in lens)
+        scores = sum(min(kv - i, self.window or kv) for q, kv in lens for i in range(q))
         return 4 * scores * self.num_qo_heads * self.head_dim
 
 
@@ -49,8 +64,9 @@ class Batch:
         def index(values: Sequence[int]) -> torch.Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
-        def normal(*sizes: int) -> list[torch.Tensor]:
-            return list(torch.randn(self.copies, *sizes, dtype=torch.bfloat16, device=device))
+        def normal(*sizes: int, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+            values = torch.randn(self.copies, *sizes, dtype=torch.bfloat16, device=device)
+            return list(values.to(dtype))
 
         self.shape = shape
         self.device = device
@@ -63,13 +79,18 @@ class Batch:
         self.page_indptr = index(_offsets(pages))
         self.last_page_lens = (self.kv_lens - 1) % page_size + 1
         order = torch.randperm if shape.page_size else torch.arange
-        self.page_ids = order(sum(pages), dtype=torch.int32, device=device)
-        self._pages_of = self.page_ids.split(pages)
-        self.page_table = torch.nn.utils.rnn.pad_sequence(list(self._pages_of), batch_first=True)
+        self.shared_pages = shape.shared_keys // page_size
+        own_pages = [count - self.shared_pages for count in pages]
+        pool_ids = order(self.shared_pages + sum(own_pages), dtype=torch.int32, device=device)
+        shared, *own = pool_ids.split([self.shared_pages, *own_pages])
+        self._pages_of = [torch.cat([shared, ids]) for ids in own]
+        self.page_ids = torch.cat(self._pages_of)
+        self.page_table = torch.nn.utils.rnn.pad_sequence(self._pages_of, batch_first=True)
 
-        pool = (sum(pages), page_size) if shape.page_size else (sum(pages),)
-        self.k = normal(*pool, shape.num_kv_heads, shape.head_dim)
-        self.v = normal(*pool, shape.num_kv_heads, shape.head_dim)
+        pool = (len(pool_ids), page_size) if shape.page_size else (len(pool_ids),)
+        self.k = normal(*pool, shape.num_kv_heads, shape.head_dim, dtype=shape.kv_dtype)
+        self.v = normal(*pool, shape.num_kv_heads, shape.head_dim, dtype=shape.kv_dtype)
+        self.sinks = torch.randn(shape.num_qo_heads, device=device) + 3 if shape.sinks else None
         self.q = normal(sum(shape.q_lens), shape.num_qo_heads, shape.head_dim)
         self.out = [torch.empty_like(q) for q in self.q]
 
@@ -102,9 +123,13 @@ class Batch:
         k, v = (self.tokens(cache[0], request).double() for cache in (self.k, self.v))
         groups = q.double().reshape(len(rows), shape.num_kv_heads, -1, shape.head_dim)
         scores = torch.einsum("rhgd,thd->rhgt", groups, k) / math.sqrt(shape.head_dim)
-        last_seen = rows + len(k) - shape.q_lens[request]
-        hidden = torch.arange(len(k), device=self.device) > last_seen[:, None, None, None]
-        weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+        positions = rows + len(k) - shape.q_lens[request]
+        ages = positions[:, None, None, None] - torch.arange(len(k), device=self.device)
+        scores.masked_fill_((ages < 0) | (ages >= (shape.window or len(k))), -math.inf)
+        lse = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:
+            lse = lse.logaddexp(self.sinks.double().view(shape.num_kv_heads, -1, 1))
+        weights = (scores - lse).exp()
         wanted = torch.einsum("rhgt,thd->rhgd", weights, v)
         # Rounding to bf16 moves the output and each weight by up to 2^-8 of itself. The weights'
         # errors are independent, so they add in squares.

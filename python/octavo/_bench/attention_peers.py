@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .attention_batch import Batch
+from .attention_batch import Batch, Shape
 from .row import Unavailable, import_flashinfer
 from .timing import Call
 
@@ -17,14 +17,21 @@ from .timing import Call
 def peers_for(batch: Batch) -> dict[str, Callable[[], Call]]:
     if batch.device.type == "cpu":
         return {"torch": lambda: _sdpa(batch, "FLASH_ATTENTION")}
-    return {
-        "torch/sdpa": lambda: _sdpa(batch, "FLASH_ATTENTION"),
-        "torch/varlen": lambda: _varlen(batch),
-        "cudnn": lambda: _sdpa(batch, "CUDNN_ATTENTION"),
+    if batch.shape.sinks:
+        return {}
+    peers: dict[str, Callable[[], Call]] = {
         "flashinfer/decode": lambda: flashinfer_decoder(batch, ours=False)[1],
         "flashinfer/fa2": lambda: flashinfer_prefill(batch, "fa2"),
         "flashinfer/fa3": lambda: flashinfer_prefill(batch, "fa3"),
+    }
+    if not batch.shape.is_plain:
+        return peers
+    return peers | {
+        "torch/sdpa": lambda: _sdpa(batch, "FLASH_ATTENTION"),
+        "torch/varlen": lambda: _varlen(batch),
+        "cudnn": lambda: _sdpa(batch, "CUDNN_ATTENTION"),
         "flashinfer/mixed": lambda: _flashinfer_mixed(batch),
+        "flashinfer/cascade": lambda: _flashinfer_cascade(batch),
         "fa3": lambda: _fa3(batch),
     }
 
@@ -78,6 +85,11 @@ def _workspace(batch: Batch) -> torch.Tensor:
     return torch.zeros(256 << 20, dtype=torch.uint8, device=batch.device)
 
 
+def _plan_options(shape: Shape) -> dict[str, object]:
+    dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": shape.kv_dtype}
+    return {**dtypes, "window_left": shape.window_left}
+
+
 def flashinfer_decoder(batch: Batch, *, ours: bool) -> tuple[Call, Call]:
     """`plan` and `run` of the decode wrapper, planned once."""
     shape = batch.shape
@@ -89,8 +101,10 @@ def flashinfer_decoder(batch: Batch, *, ours: bool) -> tuple[Call, Call]:
     table = batch.page_indptr, batch.page_ids, batch.last_page_lens
     sizes = shape.num_qo_heads, shape.num_kv_heads, shape.head_dim, shape.page_size
 
+    options = _plan_options(shape)
+
     def plan(_: int) -> None:
-        wrapper.plan(*table, *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
+        wrapper.plan(*table, *sizes, **options)
 
     # One Python call around `run`, since the host rows count every one.
     inputs = [
@@ -109,7 +123,7 @@ def flashinfer_prefill(batch: Batch, backend: str, *, ours: bool = False) -> Cal
     flashinfer = import_flashinfer(ours=ours)
     shape = batch.shape
     heads = shape.num_qo_heads, shape.num_kv_heads, shape.head_dim
-    options = {"causal": True, "q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
+    options = {"causal": True, **_plan_options(shape)}
     if not shape.page_size:
         ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(batch), backend=backend)
         ragged.plan(batch.qo_indptr, batch.token_indptr, *heads, **options)
@@ -130,6 +144,25 @@ def _flashinfer_mixed(batch: Batch) -> Call:
     dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
     wrapper.plan(batch.qo_indptr, *table, *sizes, causal=True, **dtypes)
     return batch.rotate(lambda q, k, v, out: wrapper.run(q, (k, v), out=out)[0])
+
+
+def _flashinfer_cascade(batch: Batch) -> Call:
+    shape, shared = batch.shape, batch.shared_pages
+    if not shared or len(set(shape.kv_lens)) > 1:
+        raise Unavailable("needs a shared prefix and equal lengths")
+    index = batch.kv_lens.new_tensor
+    own = batch.page_table[:, shared:]
+    wrapper = import_flashinfer(ours=False).MultiLevelCascadeAttentionWrapper(2, _workspace(batch))
+    wrapper.plan(
+        [index([0, sum(shape.q_lens)]), batch.qo_indptr],
+        [index([0, shared]), index(range(0, own.numel() + 1, own.shape[1]))],
+        [batch.page_ids[:shared], own.flatten()],
+        [index([shape.page_size]), batch.last_page_lens],
+        *(shape.num_qo_heads, shape.num_kv_heads, shape.head_dim, shape.page_size),
+        causal=True,
+        q_data_type=torch.bfloat16,
+    )
+    return batch.rotate(lambda q, k, v, _: wrapper.run(q, (k, v)))
 
 
 def _fa3(batch: Batch) -> Call:
