@@ -1,10 +1,13 @@
-// Widener and the permutation under it, on every FP8 code.
+// Widener on every FP8 code, and the PTX wrappers that only FP8 needs.
 #include "core/cuda/widen.cuh"
 
 #include <cmath>
 
 #include "core/float8.h"
 #include "gpu_fixture.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/cp_async_narrow.cuh"
+#include "ptx/shared.cuh"
 
 namespace octavo::testing {
 namespace {
@@ -17,6 +20,22 @@ TEST_F(Widen, ExtendBytesCopiesTheSigns) {
   const DeviceArray<uint32_t> words(std::vector<uint32_t>{0x81027304});
   extend_kernel<<<1, 1>>>(words.data());
   EXPECT_EQ(words.read()[0], 0x0073FF81U);
+}
+
+// Odd threads copy nothing.
+__global__ void copy_8_kernel(uint2* words) {
+  __shared__ uint2 smem[2];
+  smem[threadIdx.x] = {~0U, ~0U};
+  ptx::copy_async_8(ptx::smem_address(smem + threadIdx.x), words + threadIdx.x, threadIdx.x == 0);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  words[threadIdx.x] = {smem[threadIdx.x].y, smem[threadIdx.x].x};
+}
+
+TEST_F(Widen, CopyOfEightBytesFillsWithZeros) {
+  const DeviceArray<uint32_t> words(std::vector<uint32_t>{1, 2, 3, 4});
+  copy_8_kernel<<<1, 2>>>(reinterpret_cast<uint2*>(words.data()));
+  EXPECT_EQ(words.read(), (std::vector<uint32_t>{2, 1, 0, 0}));
 }
 
 template <class T>

@@ -14,9 +14,6 @@ struct Turn {
   Stream stream = nullptr;
 };
 
-// Decode work; always first. Needs 16-byte alignment, and a GPU with enough shared memory.
-bool can_decode(int device);
-void launch_decode(const RunParams& params, Stream stream);
 // Prefill work, and decode work too if it is first: any alignment and any GPU, but slow.
 void launch_generic(const RunParams& params, Turn turn);
 

@@ -1,6 +1,6 @@
 // Chooses the kernels of a run.
 #include "attention/backends.h"
-#include "attention/cuda/kernels.h"
+#include "attention/cuda/variants.cuh"
 #include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/gpu_switch.h"
@@ -17,38 +17,44 @@ bool is_aligned(const KvPlane& plane) {
 }
 
 bool is_aligned(const RunParams& p) {
-  return is_aligned(p.q) && is_aligned(p.out) && is_aligned(p.kv.k) && is_aligned(p.kv.v);
+  return is_aligned(p.q) && is_aligned(p.out) && is_aligned(p.kv.k) && is_aligned(p.kv.v) &&
+         (!has_fp8_cache(p) || gpu::all_aligned(16, p.geometry.head_dim, p.geometry.head_dim_v));
+}
+
+bool is_plain(const RunParams& p) {
+  const Geometry& g = p.geometry;
+  return !p.general_logits && !p.has_head_values && !has_fp8_cache(p) && g.tile_dim <= 128 &&
+         g.head_dim_v == g.head_dim && g.dcp_world.value() == 1 && !p.batch_invariant &&
+         (p.mask.window_left < 0 || p.mask.window_left == kNoWindow) && p.mask.chunk_size <= 0;
+}
+
+void launch_decode(const RunParams& params, Stream stream) {
+  const KernelArgs args(params, {true, stream});
+  gpu::with_half_type(params.dtype, [&]<class T>(T) {
+    if (has_fp8_cache(params)) return decode::launch_for<T, true>(args, stream);
+    decode::launch_for<T, false>(args, stream);
+  });
 }
 
 }  // namespace
 
 void run(const RunParams& params, Kinds kinds, Stream stream) {
-  const Geometry& g = params.geometry;
-  if (params.general_logits || params.has_head_values || params.kv.dtype != params.dtype ||
-      g.tile_dim > 128 || g.head_dim_v != g.head_dim || g.dcp_world.value() > 1 ||
-      params.batch_invariant ||
-      (params.mask.window_left >= 0 && params.mask.window_left != kNoWindow) ||
-      params.mask.chunk_size > 0) {
-    return launch_generic(params, {true, stream});
-  }
-  const int device = gpu::current_device();
-  if (!is_aligned(params) || !can_decode(device)) return launch_generic(params, {true, stream});
+  if (!is_aligned(params)) return launch_generic(params, {true, stream});
   // With no work of either kind, the decode kernel still fills the padding.
-  const bool decodes = kinds.decode || !kinds.prefill;
+  const bool decodes = (kinds.decode && !params.batch_invariant) || !kinds.prefill;
   if (decodes) launch_decode(params, stream);
   if (!kinds.prefill) return;
   const Turn turn{!decodes, stream};
-  if (gpu::is_hopper(device) && sm90::can_prefill(params)) {
-    sm90::launch_prefill(params, turn);
-  } else {
-    launch_generic(params, turn);
+  if (gpu::is_hopper(gpu::current_device()) && is_plain(params) && sm90::can_prefill(params)) {
+    return sm90::launch_prefill(params, turn);
   }
+  gpu::with_half_type(
+      params.dtype, [&]<class T>(T) { prefill::launch_for<T>(KernelArgs(params, turn), stream); });
 }
 
 std::string kernel_names(int device) {
-  if (!can_decode(device)) return "generic (untuned)";
   return std::string("decode: mma.sync + cp.async; prefill: ") +
-         (gpu::is_hopper(device) ? "wgmma + TMA" : "generic (untuned)");
+         (gpu::is_hopper(device) ? "wgmma + TMA" : "mma.sync + cp.async");
 }
 
 }  // namespace octavo::attention::cuda

@@ -1,0 +1,175 @@
+// How the decode kernel loads.
+#pragma once
+
+#include "attention/cuda/decode/shared.cuh"
+#include "attention/cuda/key_finder.cuh"
+#include "octavo/limits.h"
+#include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
+
+namespace octavo::attention::cuda::decode {
+
+inline constexpr int kSegmentWords = sizeof(Segment) / 4;
+
+// A warp fetches a segment as one word in each lane.
+__device__ __forceinline__ int fetch_word(const Segment* segment) {
+  return reinterpret_cast<const int*>(segment)[threadIdx.x % kSegmentWords];
+}
+
+// A warp's place in the stream of steps that it loads. Every load that an address depends on is
+// started a step early, or it would wait behind the copies in flight.
+template <class Cfg>
+class Loader {
+ public:
+  __device__ Loader(const RunParams& p, Smem<Cfg>& smem, const Mask& mask, int first_word)
+      : p_(p), smem_(smem), mask_(mask), segment_(smem.loading[warp()]), next_word_(first_word) {
+    enter_segment();
+    finder_.fetch(p_, lane_key(), page_id_);
+  }
+
+  // Starts the copies of the next step, as one group.
+  __device__ __forceinline__ void load_step(int stage) {
+    if (!finished_) {
+      if (key_ == keys_.begin) load_queries();
+      const KeyPlace place = finder_.place(p_, lane_key(), page_id_);
+      const char* k = place.row(p_.kv.k, k_head_);
+      const char* v = place.row(p_.kv.v, v_head_);
+      const bool has_keys = warp_key() < keys_.end;
+      advance();
+      if (has_keys) {
+        auto& tiles = smem_.ring[warp()][stage].tiles;
+        const uint32_t present = __ballot_sync(~0U, place.exists);
+        copy_rows<typename Cfg::KTile>(tiles.k, k, present, p_.geometry.head_dim);
+        copy_rows<typename Cfg::VTile>(tiles.v, v, present, p_.geometry.head_dim_v);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+ private:
+  __device__ int warp_key() const { return key_ + crew<Cfg>() * Cfg::kKeys; }
+  __device__ int lane_key() const { return warp_key() + threadIdx.x % Cfg::kKeys; }
+
+  __device__ __forceinline__ void enter_segment() {
+    static_assert(32 % kSegmentWords == 0);
+    __syncwarp();
+    if (threadIdx.x % 32 < kSegmentWords) {
+      reinterpret_cast<int*>(&segment_)[threadIdx.x % 32] = next_word_;
+    }
+    __syncwarp();
+    if (segment_.next >= 0) next_word_ = fetch_word(p_.plan.segments + segment_.next);
+    keys_ = segment_keys(p_.geometry, mask_, segment_);
+    if (!p_.keys_exist(segment_.request, segment_.request_index, keys_.end)) keys_ = {};
+    key_ = keys_.begin;
+    finder_ = {p_, segment_.request, segment_.request_index, keys_.end};
+    const int kv_head = p_.geometry.pack_at(segment_.first_pack + member()).kv_head;
+    k_head_ = p_.kv.k.row(0, 0, kv_head) + slice<Cfg>() * Cfg::kDim * Cfg::kCacheBytes;
+    v_head_ = p_.kv.v.row(0, 0, kv_head) + slice<Cfg>() * Cfg::kDimV * Cfg::kCacheBytes;
+  }
+
+  __device__ __forceinline__ void advance() {
+    key_ += num_crews<Cfg>() * Cfg::kKeys;
+    if (key_ >= keys_.end) {
+      finder_.report_bad_page(p_, segment_.request, segment_.request_index);
+      finished_ = segment_.next < 0;
+      if (finished_) return;
+      enter_segment();
+    }
+    finder_.fetch(p_, lane_key(), page_id_);
+  }
+
+  // Hands the segment and its queries to the main loop.
+  __device__ __forceinline__ void load_queries() {
+    using QTile = typename Cfg::QTile;
+    if (threadIdx.x == 0) smem_.works[q_stage_] = {segment_, keys_};
+    const TileRows rows = rows_of(p_, segment_);
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < kDecodeRows * QTile::kChunks; i += blockDim.x) {
+      const int chunk = i % QTile::kChunks;
+      const TileRows::Row row = rows.at(p_, i / QTile::kChunks);
+      ptx::copy_async(ptx::smem_address(smem_.q[q_stage_]) + QTile::at(i / QTile::kChunks, chunk),
+                      rows.address(p_.q, row) + 16 * chunk,
+                      row.exists && 8 * chunk < p_.geometry.head_dim);
+    }
+    q_stage_ = next_stage<Cfg>(q_stage_);
+  }
+
+  template <class Layout>
+  static __device__ __forceinline__ void copy_rows(char* tile, const char* own, uint32_t present,
+                                                   uint32_t head_dim) {
+    const int chunks = head_dim * Cfg::kCacheBytes / 16;
+    const uint64_t policy = ptx::evict_first_policy();
+    for_each_chunk<Cfg::kKeys, Layout::kChunks, 16>(
+        {own, present, chunks - slice<Cfg>() * Layout::kChunks},
+        [&](int row, int chunk, const char* from, bool valid) {
+          ptx::copy_async(ptx::smem_address(tile) + Layout::at(row, chunk), from, valid, policy);
+        });
+  }
+
+  const RunParams& p_;
+  Smem<Cfg>& smem_;
+  const Mask& mask_;
+  Segment& segment_;
+  int next_word_;
+  KeyRange keys_;
+  PageId page_id_;
+  int key_ = 0;  // The first of the step.
+  KeyFinder finder_;
+  const char* k_head_;
+  const char* v_head_;
+  int q_stage_ = 0;
+  bool finished_ = false;
+};
+
+// Reads past L1.
+template <class Record>
+__device__ __forceinline__ Record load_uncached(const Record* from) {
+  using Word = std::conditional_t<sizeof(Record) % 16 == 0, int4, int>;
+  Word words[sizeof(Record) / sizeof(Word)];
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Record) / sizeof(Word); ++i) {
+    words[i] = __ldcg(reinterpret_cast<const Word*>(from) + i);
+  }
+  Record record;
+  memcpy(&record, words, sizeof(Record));
+  return record;
+}
+
+// Asks L2 for the block's first keys while the kernel before this one still runs. That kernel may
+// be rewriting the plan or the table, so nothing read here is trusted, reported or left in L1. In
+// the one-call form it is the planner, and the plan found here is the previous layer's or garbage.
+template <class Cfg>
+__device__ __forceinline__ void warm_cache(const RunParams& p) {
+  constexpr int kWarmKeys = 96 * 1024 / (Cfg::kSlices * Cfg::kStepBytes) * Cfg::kKeys;
+  const Segment segment = load_uncached(p.plan.first_segments + team());
+  const KeyRange keys =
+      segment_keys(p.geometry, p.mask_in_force(load_uncached(p.plan.header)), segment);
+  const uint32_t pack = segment.first_pack + member();
+  if (segment.parts == 0 || !p.is_paged() || pack >= p.geometry.num_packs ||
+      static_cast<uint32_t>(segment.request_index) >= p.table_rows ||
+      segment.request.kv_begin < 0 ||
+      static_cast<uint32_t>(keys.begin) > limits::kMaxSequenceLength) {
+    return;
+  }
+  const int kv_head = p.geometry.pack_at(pack).kv_head;
+  const int end = min(keys.end, keys.begin + kWarmKeys);
+#pragma unroll 1
+  for (int key = keys.begin + threadIdx.x; key < end; key += blockDim.x) {
+    const int page = p.by_page_size.divide(key);
+    if (int64_t{segment.request.kv_begin} + page >= p.page_table.size) return;
+    const int32_t id = __ldcg(reinterpret_cast<const int32_t*>(
+        p.first_page_id(segment.request, segment.request_index) + page * p.page_id_step));
+    if (id < 0 || id >= p.kv.num_pages) return;
+    const auto prefetch = [&](const KvPlane& plane, int head_dim) {
+      const char* row = plane.row(id, key - page * p.geometry.page_size, kv_head);
+#pragma unroll 1
+      for (int byte = 0; byte < Cfg::kCacheBytes * head_dim; byte += 128) {
+        ptx::prefetch_l2(row + byte);
+      }
+    };
+    prefetch(p.kv.k, p.geometry.head_dim);
+    prefetch(p.kv.v, p.geometry.head_dim_v);
+  }
+}
+
+}  // namespace octavo::attention::cuda::decode

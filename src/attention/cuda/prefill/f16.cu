@@ -1,0 +1,8 @@
+// One group of the variants in variants.cuh.
+#include "attention/cuda/prefill/kernel.cuh"
+
+namespace octavo::attention::cuda::prefill {
+
+template void launch_for<__half>(const KernelArgs&, Stream);
+
+}  // namespace octavo::attention::cuda::prefill

@@ -1,0 +1,173 @@
+// One warp's rows of an item in the portable prefill kernel.
+#pragma once
+
+#include "attention/cuda/prefill/shared.cuh"
+#include "attention/cuda/scores.cuh"
+#include "attention/cuda/softmax.cuh"
+#include "ptx/mma.cuh"
+
+namespace octavo::attention::cuda::prefill {
+
+template <class Cfg>
+class Accumulator {
+ public:
+  using Scores = float[Cfg::kBands][Cfg::kKeys / 2];
+  using Weights = uint32_t[Cfg::kKeys / 16][Cfg::kBands][4];
+
+  __device__ Accumulator(const RunParams& p, Smem<Cfg>& smem, const Work& work)
+      : p_(p), smem_(smem), work_(work) {}
+
+  __device__ __forceinline__ void multiply_keys(Scores& scores, int tile_key) {
+    // Before the scores exist, while there are registers to spare.
+    const KeyRange unmasked = work_.unmasked;
+    has_options_ =
+        __any_sync(~0U, tile_key < unmasked.begin || tile_key + Cfg::kKeys > unmasked.end);
+    if (has_options_) find_visible(tile_key);
+    const uint32_t q_row =
+        ptx::smem_address(smem_.q) + KTile::at(Cfg::first_row() + lane() % 16, lane() / 16);
+    const uint32_t k_row =
+        ptx::smem_address(smem_.k) + KTile::at(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+#pragma unroll
+    for (int d = 0; d < Cfg::kDim / 16; ++d) {
+      uint32_t q[kBands][4];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        ptx::load_matrices(q[band], KTile::beyond(q_row, 16 * band, 2 * d));
+      }
+#pragma unroll
+      for (int n = 0; n < Cfg::kKeys; n += 16) {
+        uint32_t k[4];
+        ptx::load_matrices(k, KTile::beyond(k_row, n, 2 * d));
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          ptx::mma<T>(scores[band] + n / 2, q[band], k[0], k[1]);
+          ptx::mma<T>(scores[band] + n / 2 + 4, q[band], k[2], k[3]);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void weigh(Scores& scores, int tile_key, Weights& weights) {
+    if (has_options_) apply_options(scores, tile_key);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      float keep[2];
+      if (softmax_[band].add(scores[band], work_.scale, keep)) scale_rows(out_[band], keep);
+#pragma unroll
+      for (int n = 0; n < Cfg::kKeys / 16; ++n) narrow<T>(scores[band] + 8 * n, weights[n][band]);
+    }
+  }
+
+  __device__ __forceinline__ void multiply_values(const Weights& weights) {
+    const uint32_t v_row = ptx::smem_address(smem_.v) +
+                           VTile::at(lane() % 16, Cfg::slice() * Cfg::kDimV / 8 + lane() / 16);
+#pragma unroll
+    for (int n = 0; n < Cfg::kKeys / 16; ++n) {
+#pragma unroll
+      for (int d = 0; d < Cfg::kDimV / 16; ++d) {
+        uint32_t v[4];
+        ptx::load_matrices_transposed(v, VTile::beyond(v_row, 16 * n, 2 * d));
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          ptx::mma<T>(out_[band] + 8 * d, weights[n][band], v[0], v[1]);
+          ptx::mma<T>(out_[band] + 8 * d + 4, weights[n][band], v[2], v[3]);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store() {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const int first_row = Cfg::first_row() + 16 * band;
+      if (uniform(first_row >= work_.rows.tokens * p_.geometry.pack)) return;
+      RowResults<Cfg::kDimV> results(out_[band], softmax_[band], work_.scale);
+      const int unit = threadIdx.x / 32 * kBands + band;
+      if (uniform(work_.item.splits) == 1 ||
+          merge_splits(p_, work_.item, unit, first_row, results)) {
+        store_band(first_row, results);
+      }
+    }
+  }
+
+ private:
+  using T = typename Cfg::T;
+  using KTile = typename Cfg::KTile;
+  using VTile = typename Cfg::VTile;
+  static constexpr int kBands = Cfg::kBands;
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+  // These two work from shared memory, so that other steps keep no registers for them.
+  __device__ __forceinline__ void find_visible(int tile_key) {
+    visible_ = 0;
+#pragma unroll 1
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int row = Cfg::first_row() + lane() / 4 + 8 * i;
+      const KeyRange keys = visible_keys(p_.geometry, work_.mask, work_.item.request,
+                                         work_.item.first_token + p_.by_pack.divide(row));
+      const MaskRow mask_row = p_.general_logits ? smem_.mask_rows[row] : MaskRow{};
+      visible_ |= uint64_t{bits_allowed<Cfg::kKeys>(p_, keys, mask_row, tile_key)} << 16 * i;
+    }
+  }
+
+  __device__ __forceinline__ void apply_options(Scores& scores, int tile_key) const {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const auto bias = [&](int half) {
+        const TileRows::Row row =
+            work_.rows.at(p_, Cfg::first_row() + lane() / 4 + 16 * band + 8 * half);
+        return row.exists
+                   ? p_.bias(work_.item.request, work_.item.first_token + row.token, row.head)
+                   : Bias{};
+      };
+      if (p_.general_logits) make_logits(p_, scores[band], work_.general_scale, bias, tile_key);
+      hide_all_but(scores[band], static_cast<uint32_t>(visible_ >> 32 * band));
+    }
+  }
+
+  // Goes through the band's own queries, so that each lane stores 16 bytes of a whole row.
+  __device__ __forceinline__ void store_band(int first_row,
+                                             const RowResults<Cfg::kDimV>& results) const {
+    const TileRows& rows = work_.rows;
+    const int first_chunk = Cfg::slice() * Cfg::kDimV / 8;
+    const auto staged = [&](int row, int chunk) {
+      return smem_.q + KTile::at(first_row + row, first_chunk + chunk);
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane() / 4 + 8 * half;
+      const TileRows::Row place = rows.at(p_, first_row + row);
+      if (!place.exists) continue;
+      const Finish finish = p_.finish(rows.pack.kv_head, place.head, results.lse[half]);
+      if (lane() % 4 == 0 && Cfg::slice() == 0) rows.store_lse(p_, place, finish.lse_log2);
+      const float factor = results.factors[half] * finish.factor;
+#pragma unroll
+      for (int chunk = 0; chunk < Cfg::kDimV / 8; ++chunk) {
+        const float* pair = results.out + 4 * chunk + 2 * half;
+        reinterpret_cast<uint32_t*>(staged(row, chunk))[lane() % 4] =
+            ptx::pack_pair<T>(pair[0] * factor, pair[1] * factor);
+      }
+    }
+    __syncwarp();
+    const TileRows::Row own = rows.at(p_, first_row + lane() % 16);
+    for_each_chunk<16, Cfg::kDimV / 8, 8>(
+        {rows.address(p_.out, own) + 16 * first_chunk, __ballot_sync(~0U, own.exists),
+         p_.geometry.head_dim_v / 8 - first_chunk},
+        [&](int row, int chunk, const char* to, bool valid) {
+          const uint4 value = *reinterpret_cast<const uint4*>(staged(row, chunk));
+          if (valid) __stcg(reinterpret_cast<uint4*>(const_cast<char*>(to)), value);
+        });
+  }
+
+  const RunParams& p_;
+  Smem<Cfg>& smem_;
+  const Work& work_;
+  float out_[kBands][Cfg::kDimV / 2] = {};
+  Softmax softmax_[kBands];
+  // Of the tile at hand.
+  bool has_options_;
+  uint64_t visible_;  // 16 bits for each of the lane's rows.
+};
+
+}  // namespace octavo::attention::cuda::prefill

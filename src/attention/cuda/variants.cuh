@@ -1,0 +1,39 @@
+// The variants of the tuned kernels that run on every GPU. Each source holds five head sizes.
+//
+//   Source                       Queries   Cache
+//   decode/f16.cu, bf16.cu       16-bit    the same
+//   decode/f16_fp8.cu, bf16_...  16-bit    e4m3 or e5m2
+//   prefill/f16.cu, bf16.cu      16-bit    any
+#pragma once
+
+#include "attention/cuda/kernel_args.cuh"
+#include "core/cuda/launch.cuh"
+#include "core/gpu_switch.h"
+
+namespace octavo::attention::cuda {
+
+// Calls body<tile_dim, tile_dim_v>().
+template <class Body>
+void with_tile_dims(const Geometry& geometry, const Body& body) {
+  switch (geometry.tile_dim) {
+    case 64: return body.template operator()<64, 64>();
+    case 192: return body.template operator()<192, 128>();
+    case 256: return body.template operator()<256, 256>();
+    case 512: return body.template operator()<512, 512>();
+    default: return body.template operator()<128, 128>();
+  }
+}
+
+namespace decode {
+// Decode work. It is always a run's first kernel.
+template <class T, bool kFp8>
+void launch_for(const KernelArgs& args, Stream stream);
+}  // namespace decode
+
+namespace prefill {
+// Prefill work.
+template <class T>
+void launch_for(const KernelArgs& args, Stream stream);
+}  // namespace prefill
+
+}  // namespace octavo::attention::cuda
