@@ -1,5 +1,6 @@
 """FlashInfer's Python interface, served by Octavo. It maps arguments and holds no maths."""
 
+from . import concat_ops as concat_ops
 from . import jit as jit
 from . import utils as utils
 from ._version import __version__ as __version__
@@ -31,6 +32,7 @@ from .fp4_quantization import (
 from .fp4_quantization import shuffle_matrix_a as shuffle_matrix_a
 from .fp4_quantization import shuffle_matrix_sf_a as shuffle_matrix_sf_a
 from .fused_moe import trtllm_fp4_block_scale_moe as trtllm_fp4_block_scale_moe
+from .mla import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
 from .norm import fused_add_rmsnorm as fused_add_rmsnorm
 from .norm import fused_add_rmsnorm_quant as fused_add_rmsnorm_quant
 from .norm import gemma_fused_add_rmsnorm as gemma_fused_add_rmsnorm
@@ -40,6 +42,7 @@ from .norm import layernorm_quant as layernorm_quant
 from .norm import rmsnorm as rmsnorm
 from .norm import rmsnorm_quant as rmsnorm_quant
 from .page import append_paged_kv_cache as append_paged_kv_cache
+from .page import append_paged_mla_kv_cache as append_paged_mla_kv_cache
 from .page import get_batch_indices_positions as get_batch_indices_positions
 from .page import get_seq_lens as get_seq_lens
 from .pod import BatchPODWithPagedKVCacheWrapper as BatchPODWithPagedKVCacheWrapper

@@ -6,8 +6,6 @@ and assign them.
 
 from __future__ import annotations
 
-import logging
-import os
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch import Tensor
 
 import octavo
 
+from ._faults import fault_handler, report_other_faults
 from ._options import (
     DTypes,
     KvCache,
@@ -40,22 +39,8 @@ Shape = tuple[int, int, int, int, int | None, int | None, bool]
 _LEAST_CAPACITY = 256
 
 
-def _log_fault(fault: ValueError) -> None:
-    logging.getLogger("flashinfer").error("%s", fault)
-
-
-def _is_strict() -> bool:
-    return os.environ.get("OCTAVO_STRICT", "0") not in ("", "0")
-
-
-def _report_other_faults() -> None:
-    """Engines never call `octavo.check`, so a plan speaks for the functions that keep no state."""
-    try:
-        octavo.check(wait=False)
-    except ValueError as fault:
-        if _is_strict() and not torch.cuda.is_current_stream_capturing():
-            raise
-        _log_fault(fault)
+def grown_capacity(batch_size: int) -> int:
+    return max(_LEAST_CAPACITY, 1 << (batch_size - 1).bit_length())
 
 
 def check_indices(name: str, tensor: Tensor, size: int | None = None) -> None:
@@ -75,10 +60,10 @@ class IndexBuffer:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, wrapper: Wrapper, tensor: Tensor | None) -> None:
+    def __set__(self, wrapper: Any, tensor: Tensor | None) -> None:
         wrapper.__dict__[self._name] = tensor
 
-    def __get__(self, wrapper: Wrapper | None, owner: type) -> Any:
+    def __get__(self, wrapper: Any, owner: type) -> Any:
         if wrapper is None:
             return None
         tensor: Tensor | None = wrapper.__dict__.get(self._name)
@@ -154,12 +139,12 @@ class Wrapper:
                 raise ValueError(f"{name} must have {wanted} elements, got {len(buffer)}")
 
     def _attention_for(self, shape: Shape, batch_size: int) -> octavo.Attention:
-        _report_other_faults()
+        report_other_faults()
         capacity, attention = self._by_shape.get(shape, (-1, None))
         if attention is not None and batch_size <= capacity:
             return attention
         if not self._use_cuda_graph:
-            capacity = max(_LEAST_CAPACITY, 1 << (batch_size - 1).bit_length())
+            capacity = grown_capacity(batch_size)
         elif self._attention is not None and shape != self._shape:
             raise ValueError(
                 "plan: in graph mode the heads, head sizes, page size, queries a request and batch "
@@ -186,7 +171,7 @@ class Wrapper:
             layout=self._kv_layout,
             scratch=as_bytes(self._float_workspace_buffer),
             device=self.device,
-            on_fault=None if _is_strict() else _log_fault,
+            on_fault=fault_handler(),
         )
         self._by_shape[shape] = capacity, attention
         return attention

@@ -24,6 +24,7 @@ from ._options import (
     refuse_given,
 )
 from ._paged import BLOCK_TABLE_BACKENDS, PagedWrapper
+from .mla import trtllm_batch_decode_with_kv_cache_mla as trtllm_batch_decode_with_kv_cache_mla
 from .prefill import single_prefill_with_kv_cache
 
 

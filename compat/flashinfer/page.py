@@ -44,6 +44,29 @@ def append_paged_kv_cache(
     )
 
 
+def append_paged_mla_kv_cache(
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+) -> None:
+    """See `octavo.append_mla`. No destination depends on `kv_last_page_len`."""
+    octavo.append_mla(
+        append_ckv,
+        append_kpe,
+        (ckv_cache, kpe_cache),
+        batch_indices=batch_indices,
+        positions=positions,
+        page_table=kv_indices,
+        kv_indptr=kv_indptr,
+    )
+
+
 def get_batch_indices_positions(
     append_indptr: Tensor,
     seq_lens: Tensor,

@@ -76,11 +76,9 @@ def layer_arguments(
         wide_out = out.new_empty(out.shape, dtype=dtype)
     if return_lse and lse is None:
         lse = new_lse(op, q)
-    return (
-        (out, lse) if return_lse and lse is not None else out,
-        (q, q_rope, latent, rope, scales, kv_scale, k_rope_scale, out, lse, wide_q, wide_out)
-        + options,
-    )
+    result = (out, lse) if return_lse and lse is not None else out
+    inputs = q, q_rope, latent, rope, scales, kv_scale, k_rope_scale
+    return result, (*inputs, out, lse, wide_q, wide_out, *options)
 
 
 def _wide_dtype(*tensors: Tensor | None) -> torch.dtype:

@@ -169,6 +169,33 @@ class Batch(_Step):
                 self.indices[name][: len(tensor)].copy_(tensor)
 
 
+class Ranks:
+    """A batch with a joint cache, dealt out token by token to `world` ranks."""
+
+    def __init__(self, whole, world, **options):
+        self.whole, self.world = whole, world
+        self.batches = []
+        for rank in range(world):
+            keys = [keys[rank::world] for keys in whole.pool.keys.split(whole.kv_lens)]
+            local = Batch(whole.device, whole.q_lens, map(len, keys), heads=whole.heads, **options)
+            local.q, local.pool.keys = whole.q, torch.cat(keys)
+            local.kv.flatten(0, 1)[local.slots] = local.pool.keys.to(local.kv.dtype)
+            self.batches.append(local)
+
+    def expected(self, rank, causal=True, **options):
+        """What one rank finds among its own keys."""
+        local = self.batches[rank]
+
+        def hidden_of(i):
+            length = self.whole.kv_lens[i]
+            queries = torch.arange(length - local.q_lens[i], length, device=local.device)
+            keys = torch.arange(length, device=local.device)[rank :: self.world]
+            return (keys > queries[:, None]) & causal
+
+        keys_of = local.pool.keys.split(local.kv_lens)
+        return reference.mla(local.q, keys_of, local.q_lens, hidden_of=hidden_of, **options)
+
+
 class SparseBatch(_Step):
     """Rows that each name `top_k` slots, of which about a share `holes` are -1."""
 

@@ -31,7 +31,9 @@ def attend(q, keys, hidden, *, scale, sinks=None, key_error=0.0, dtype=None):
     p = (logits - lse[..., None]).exp().nan_to_num(0)
     out = p @ values
     noise = ((p * p) @ (values * values)).sqrt()
-    error = u * out.abs() + 2.0**-24 + 4 * u * noise + 2.0**-20 * size[..., None] * (p @ values.abs())
+    error = (
+        u * out.abs() + 2.0**-24 + 4 * u * noise + 2.0**-20 * size[..., None] * (p @ values.abs())
+    )
     lse_error = 2.0**-17 * size
     if key_error:
         variance = (p * p) * ((q * q) @ (keys * keys).T) * scale**2
