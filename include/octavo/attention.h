@@ -30,7 +30,8 @@ struct AttentionSpec {
   /// A request's bits depend neither on its batch mates, nor on how its prefill was chunked.
   bool batch_invariant = false;
   /// A plan finds the requests that begin with the same pages, and runs read those once for each
-  /// group. Page ids must then stay as they are until the next plan.
+  /// group. Page ids must then stay as they are until the next plan, and each run needs
+  /// an `lse`.
   bool share_prefixes = false;
 };
 
@@ -50,7 +51,7 @@ struct AttentionBatch {
   Tensor kv_lens;         ///< [requests], in tokens.
   Tensor kv_indptr;       ///< [requests + 1].
   Tensor last_page_lens;  ///< [requests].
-  Tensor page_table;      ///< Only its shape is read when planning.
+  Tensor page_table;      ///< A plan reads only its shape, unless it shares prefixes.
   bool causal = false;    ///< Aligned bottom-right: the last query sees the last key.
   int window_left = -1;   ///< Positions before its own that a query sees. -1: all.
   int chunk_size = 0;     ///< A query sees only its own chunk of this many positions. 0: no chunks.
@@ -109,10 +110,10 @@ class Attention {
  public:
   Attention(const AttentionSpec& spec, Device device);
 
-  size_t state_bytes() const;
+  size_t state_bytes() const { return state_bytes_; }
   /// The most scratch that a run can use. With less, a plan makes fewer splits. The first plan
   /// settles how much is used, and later calls must bring as much.
-  size_t scratch_bytes() const;
+  size_t scratch_bytes() const { return scratch_bytes_; }
 
   /// Snapshots the lengths and cuts the batch into work. Host tensors are consumed before this
   /// returns, and are refused under graph capture. First throws any fault that this object's
@@ -131,6 +132,7 @@ class Attention {
     int64_t num_rows = -1;  // -1: only the device knows.
     int64_t num_keys = -1;  // Ragged keys named; -1 as above.
     int64_t scratch_bytes = 0;
+    const void* shared_table = nullptr;  // The one in which it looked for shared prefixes.
     int num_requests = 0;
     int table_rank = 0;
     int longest_keys = -1;  // Of one request; -1 as above.
@@ -143,6 +145,8 @@ class Attention {
   AttentionSpec spec_;
   Device device_;
   alignas(8) std::array<std::byte, 320> layout_{};  // Sizes that follow from the spec.
+  size_t state_bytes_ = 0;
+  size_t scratch_bytes_ = 0;
   uint32_t fault_owner_ = 0;
   Facts facts_;
 };

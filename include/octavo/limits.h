@@ -7,6 +7,8 @@ namespace octavo::limits {
 
 /// Requests in one attention batch.
 inline constexpr int kMaxRequests = 1 << 16;
+/// The same, when the plan looks for shared prefixes.
+inline constexpr int kMaxSharingRequests = 1 << 12;
 /// Query heads.
 inline constexpr int kMaxHeads = 1 << 10;
 /// Attention head sizes are the multiples of kHeadDimStep up to kMaxHeadDim.

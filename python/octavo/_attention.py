@@ -81,6 +81,7 @@ class Attention:
             lib.attention_run, self._record, self._state, self._scratch, self._is_hnd
         )
         self._on_fault = on_fault
+        self._shares_prefixes = share_prefixes
         self._on_gpu = gpu >= 0
         self._page_table: Tensor | None = None
         self._table_is_copy = False
@@ -240,7 +241,7 @@ class Attention:
             k, v = split_cache("Attention.run", kv_cache)
         if out is None:
             out = new_output("Attention.run", q, k, v)
-        if return_lse and lse is None:
+        if lse is None and (return_lse or self._shares_prefixes):
             lse = new_lse("Attention.run", q)
         wide_q, wide_out = wide_tensors(q, k, out)
         self._native_run(

@@ -9,7 +9,9 @@
 
 #include "attention/backends.h"
 #include "attention/checks.h"
+#include "attention/launch.h"
 #include "attention/layout.h"
+#include "attention/prefixes.h"
 #include "batch/convert.h"
 #include "batch/owner.h"
 #include "core/gpu.h"
@@ -22,7 +24,10 @@ namespace {
 
 using attention::CheckedBatch;
 using attention::Layout;
+using attention::Memory;
 using attention::RunParams;
+using attention::SharedPrefixes;
+using attention::Site;
 using attention::cuda::Kinds;
 
 static_assert(std::is_trivially_copyable_v<Attention>);
@@ -39,69 +44,18 @@ int workers_of(Device device) {
   return device.is_cuda() ? gpu::facts(device.index).num_sms : num_threads();
 }
 
-// The state and the part of the scratch that is used.
-struct Memory {
-  void* state;
-  void* scratch;
-  size_t scratch_bytes;
-};
-
-// Everything about a call but the batch and the tensors.
-struct Site {
-  const Checker& check;
-  const Layout& layout;
-  Memory memory;
-  uint32_t fault_owner;
-  Stream stream;
-};
-
 // On a GPU, call inside a gpu::Scope.
-void start_plan(const Site& site, const CheckedBatch& batch, const AttentionBatch& given) {
-  attention::PlanParams params{site.layout.geometry(),
-                               site.layout.resources(site.memory.scratch_bytes),
-                               batch.lengths,
-                               site.layout.view(site.memory.state),
-                               {},
-                               batch.mask,
-                               given.page_table.rank};
-  if (!site.check.device().is_cuda()) {
-    HostFaults faults(site.check.op());
-    params.faults = faults.sink();
-    attention::cpu::plan(params);
-    faults.throw_if_any();
-  } else if constexpr (gpu::kBuilt) {
-    params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
-    attention::cuda::plan(params, batch.on_host, site.stream);
-  }
-}
-
-// On a GPU, call inside a gpu::Scope.
-void start_kernels(const Site& site, RunParams& params, [[maybe_unused]] Kinds kinds) {
-  params.plan = site.layout.view(site.memory.state);
-  params.num_teams = site.layout.num_teams();
-  params.decode_partials = site.layout.decode_partials(site.memory.scratch);
-  params.prefill_partials =
-      site.layout.prefill_partials(site.memory.scratch, site.memory.scratch_bytes);
-  const bool flat_mask = params.custom_mask.form == attention::MaskForm::kFlat;
-  if (!site.check.device().is_cuda()) {
-    HostFaults faults(site.check.op());
-    params.faults = faults.sink();
-    if (flat_mask) attention::cpu::place_masks(params.plan, params.custom_mask.packed);
-    attention::cpu::run(params);
-    faults.throw_if_any();
-  } else if constexpr (gpu::kBuilt) {
-    params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
-    kinds.prefill &= site.layout.may_prefill();
-    if (flat_mask)
-      attention::cuda::place_masks(params.plan, params.custom_mask.packed, site.stream);
-    attention::cuda::run(params, kinds, site.stream);
-  }
-}
-
-void start_run(const Site& site, const AttentionArgs& args, RunParams& params, Kinds kinds) {
+void start_run(const Site& site, const AttentionArgs& args, RunParams& params, Kinds kinds,
+               const SharedPrefixes* prefixes = nullptr) {
+  HostFaults faults(site.check.op());
   if (args.wide_q.present()) batch::convert(args.q, args.wide_q, site.stream);
-  start_kernels(site, params, kinds);
+  if (prefixes != nullptr) {
+    prefixes->run(site, params, kinds, faults);
+  } else {
+    attention::start_pass(site, params, kinds, faults);
+  }
   if (args.wide_out.present()) batch::convert(args.wide_out, args.out, site.stream);
+  faults.throw_if_any();
 }
 
 AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const Tensor& q,
@@ -126,22 +80,24 @@ AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const T
 
 Attention::Attention(const AttentionSpec& spec, Device device) : spec_(spec), device_(device) {
   attention::check_spec(Checker("Attention", device), spec);
-  new (layout_.data()) Layout(spec, device.type, workers_of(device));
+  const Layout& layout = *new (layout_.data()) Layout(spec, device.type, workers_of(device));
+  state_bytes_ = layout.state_bytes();
+  scratch_bytes_ = layout.scratch_bytes();
+  if (spec.share_prefixes) {
+    const SharedPrefixes prefixes(spec, layout, device.type);
+    state_bytes_ = prefixes.state_bytes();
+    scratch_bytes_ = prefixes.scratch_bytes();
+  }
   fault_owner_ = batch::new_fault_owner();
 }
-
-size_t Attention::state_bytes() const { return layout_in(layout_).state_bytes(); }
-
-size_t Attention::scratch_bytes() const { return layout_in(layout_).scratch_bytes(); }
 
 void Attention::plan(const Tensor& state, const Tensor& scratch, const AttentionBatch& batch,
                      Stream stream, std::string* fault) {
   const Checker check("Attention.plan", device_);
   const Layout& layout = layout_in(layout_);
-  batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  batch::check_bytes(check, "state", state, static_cast<int64_t>(state_bytes_));
   const size_t offered = batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
-  const size_t used =
-      facts_.planned ? facts_.scratch_bytes : std::min(offered, layout.scratch_bytes());
+  const size_t used = facts_.planned ? facts_.scratch_bytes : std::min(offered, scratch_bytes_);
   const CheckedBatch checked = attention::check_batch(check, spec_, layout.geometry(), batch, -1);
 
   const auto scope = batch::enter(device_);
@@ -151,11 +107,14 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
   } else {
     batch::surface_fault(fault_owner_, fault);
   }
-  start_plan({check, layout, {state.data, scratch.data, used}, fault_owner_, stream}, checked,
-             batch);
+  const Site site{check, layout, {state.data, scratch.data, used}, fault_owner_, stream};
+  attention::start_plan(site, checked);
+  const bool shares = spec_.share_prefixes && used == scratch_bytes_;
+  if (shares) SharedPrefixes(spec_, layout, device_.type).plan(site, checked, batch.page_table);
   facts_ = {checked.num_rows,
             checked.num_keys,
             static_cast<int64_t>(used),
+            shares ? batch.page_table.data : nullptr,
             checked.lengths.num_requests,
             batch.page_table.rank,
             checked.longest_keys,
@@ -170,7 +129,7 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
   const Checker check("Attention.run", device_);
   if (!facts_.planned) check.fail("plan", "be called first", "no plan");
   const Layout& layout = layout_in(layout_);
-  batch::check_bytes(check, "state", state, static_cast<int64_t>(layout.state_bytes()));
+  batch::check_bytes(check, "state", state, static_cast<int64_t>(state_bytes_));
   batch::check_bytes(check, "scratch", scratch, facts_.scratch_bytes);
   const attention::Needs needs =
       facts_.captured ? attention::Needs{-1, -1, 0, facts_.table_rank}
@@ -184,7 +143,13 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
   const bool spares = !kinds.decode || (!kinds.prefill && layout.may_prefill());
   if (spares && device_.is_cuda() && (facts_.captured || gpu::is_capturing(stream))) kinds = {};
   const Memory memory{state.data, scratch.data, static_cast<size_t>(facts_.scratch_bytes)};
-  start_run({check, layout, memory, fault_owner_, stream}, args, params, kinds);
+  const Site site{check, layout, memory, fault_owner_, stream};
+  if (facts_.shared_table == nullptr || facts_.shared_table != args.page_table.data ||
+      !SharedPrefixes::suits(params)) {
+    return start_run(site, args, params, kinds);
+  }
+  const SharedPrefixes prefixes(spec_, layout, device_.type);
+  start_run(site, args, params, kinds, &prefixes);
 }
 
 void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor& scratch,
@@ -227,7 +192,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
   const Memory memory{scratch.data, static_cast<char*>(scratch.data) + state_bytes,
                       bytes - state_bytes};
   const Site site{check, layout, memory, 0, stream};
-  start_plan(site, checked, batch);
+  attention::start_plan(site, checked);
   start_run(site, args, params, checked.kinds);
 }
 

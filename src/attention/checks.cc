@@ -90,6 +90,9 @@ void check_spec(const Checker& check, const AttentionSpec& spec) {
   check.range("max_query_len", spec.max_query_len, 0, limits::kMaxQueryVectors);
   check.range("dcp_world", spec.dcp_world, 1, limits::kMaxContextRanks);
   check.range("dcp_rank", spec.dcp_rank, 0, spec.dcp_world - 1);
+  if (spec.share_prefixes)
+    check.range("max_requests, with share_prefixes,", spec.max_requests, 0,
+                limits::kMaxSharingRequests);
   if (spec.share_prefixes && (spec.batch_invariant || spec.page_size == 0)) {
     check.fail("share_prefixes", "be off for ragged keys and in batch-invariant mode", "True");
   }
@@ -107,7 +110,11 @@ CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const 
   if (spec.dcp_world > 1) check.present("global_kv_lens", given.global_kv_lens);
   batch::Tensors tensors = batch::tensors_of(given);
   tensors.global_kv_lens = &given.global_kv_lens;
-  CheckedBatch checked{batch::check_lengths(check, tensors, bounds), {}, check_mask(check, given)};
+  CheckedBatch checked{batch::check_lengths(check, tensors, bounds),
+                       {},
+                       check_mask(check, given),
+                       given.page_table.rank};
+  if (spec.share_prefixes) check.on_device("page_table", given.page_table);
   const int longest_decode = geometry.decode_tokens;
   if (checked.num_rows >= 0) {
     checked.kinds = {checked.longest_query > 0 && checked.shortest_query <= longest_decode,
@@ -123,6 +130,7 @@ RunParams check_run(const Checker& check, const AttentionSpec& spec, const Layou
   const Tensor& out = batch::widened(check, "out", args.out, "wide_out", args.wide_out);
   if (args.wide_out.present()) check.writable("out", args.out);
   check_queries(check, geometry, needs, q, out, args.lse);
+  if (spec.share_prefixes) check.present("lse, with share_prefixes,", args.lse);
   RunParams params{};
   params.kv = check_keys(check, spec, needs, args, q.dtype);
   if (spec.page_size == 0) {

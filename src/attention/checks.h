@@ -20,6 +20,7 @@ int64_t count_requests(const AttentionBatch& given);
 struct CheckedBatch : batch::Checked {
   cuda::Kinds kinds;
   Mask mask;
+  int table_rank;
 };
 
 // `all_keys` is the length of a single request that names no lengths, or -1 if that is not allowed.

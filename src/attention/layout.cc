@@ -5,13 +5,12 @@
 namespace octavo::attention {
 namespace {
 
-constexpr size_t kAlignment = 128;
 constexpr int kPrefillSlotsPerWorker = 3;
 // A CPU thread runs a whole team. Several for each let fast threads take over from slow ones.
 constexpr int kTeamsPerThread = 4;
 constexpr int kTileDims[][2] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}, {512, 512}};
 
-Geometry geometry_of(const AttentionSpec& spec) {
+Geometry geometry_of(const AttentionSpec& spec, Layout::Work work) {
   Geometry geometry{};
   geometry.num_qo_heads = spec.num_qo_heads;
   geometry.head_dim = spec.head_dim;
@@ -29,7 +28,8 @@ Geometry geometry_of(const AttentionSpec& spec) {
   geometry.team_size = kMaxTeamSize;
   while (geometry.num_packs % geometry.team_size != 0) --geometry.team_size;
   // A token may be decoded in one chunking and prefilled in another, so one kernel must do both.
-  geometry.decode_tokens = spec.batch_invariant ? 0 : kDecodeRows / geometry.pack;
+  const bool only_prefill = spec.batch_invariant || work == Layout::Work::kOnlyPrefill;
+  geometry.decode_tokens = only_prefill ? 0 : kDecodeRows / geometry.pack;
   geometry.prefill_rows = geometry.tile_dim_v > 256 ? kPrefillRows / 2 : kPrefillRows;
   geometry.tile_tokens = geometry.prefill_rows / geometry.pack;
   geometry.dcp_world = Divisor(spec.dcp_world);
@@ -37,32 +37,10 @@ Geometry geometry_of(const AttentionSpec& spec) {
   return geometry;
 }
 
-char* aligned(void* address) {
-  return static_cast<char*>(address) + (-reinterpret_cast<uintptr_t>(address) & (kAlignment - 1));
-}
-
 }  // namespace
 
-// Hands out consecutive arrays. Without a base it only counts.
-class Layout::Carver {
- public:
-  explicit Carver(char* base) : base_(base) {}
-
-  template <class T>
-  T* take(size_t count) {
-    T* array = base_ != nullptr ? reinterpret_cast<T*>(base_ + used_) : nullptr;
-    used_ += round_up(count * sizeof(T), kAlignment);
-    return array;
-  }
-  size_t used() const { return used_; }
-
- private:
-  char* base_;
-  size_t used_ = 0;
-};
-
-Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers)
-    : geometry_(geometry_of(spec)),
+Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers, Work work)
+    : geometry_(geometry_of(spec, work)),
       max_requests_(spec.max_requests),
       num_workers_(num_workers),
       num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1)
@@ -76,7 +54,7 @@ Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers)
       units_per_request_(geometry_.num_packs / geometry_.team_size) {
   Carver counter(nullptr);
   carve(counter);
-  state_bytes_ = counter.used() + kAlignment;
+  state_bytes_ = counter.bytes();
 }
 
 PlanView Layout::carve(Carver& carver) const {
@@ -97,7 +75,7 @@ PlanView Layout::carve(Carver& carver) const {
 }
 
 PlanView Layout::view(void* state) const {
-  Carver carver(aligned(state));
+  Carver carver(state);
   return carve(carver);
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/carver.h"
 #include "attention/planner.h"
 #include "attention/work.h"
 #include "octavo/attention.h"
@@ -13,9 +14,13 @@ namespace octavo::attention {
 // State and scratch may have any alignment: their sizes allow for rounding the address up.
 class Layout {
  public:
-  Layout(const AttentionSpec& spec, DeviceType device, int num_workers);
+  enum class Work : uint8_t { kAsSpecified, kOnlyPrefill };
+
+  Layout(const AttentionSpec& spec, DeviceType device, int num_workers,
+         Work work = Work::kAsSpecified);
 
   const Geometry& geometry() const { return geometry_; }
+  int num_workers() const { return num_workers_; }
   int num_teams() const { return num_teams_; }
   // Whether the spec lets any request be a prefill.
   bool may_prefill() const { return may_prefill_; }
@@ -32,7 +37,6 @@ class Layout {
   float* prefill_partials(void* scratch, size_t scratch_bytes) const;
 
  private:
-  class Carver;
   PlanView carve(Carver& carver) const;
   size_t team_bytes() const;
   size_t prefill_slot_bytes() const;

@@ -356,12 +356,12 @@ OCTAVO_HD void place_masks(const Crew& crew, const PlanView& plan, bool packed) 
             [&](int i, int64_t, int64_t before) { plan.mask_starts[i] = before; });
 }
 
+// Cuts the requests that a census has listed, and writes the header.
 template <class Crew>
-OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
+OCTAVO_HD void cut_work(const Crew& crew, const PlanParams& p, const planning::Census& census) {
   using namespace planning;
   const Resources& have = p.resources;
   const int team_size = p.geometry.team_size;
-  const Census census = take_census(crew, p);
   const int decode_counters = have.num_teams * team_size;
   const int prefill_counters = have.max_prefill_slots * kCountersPerItem;
   crew.for_each(max_of(decode_counters, prefill_counters), [&](int i) {
@@ -394,6 +394,11 @@ OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
         p.lengths.num_requests, census.num_rows, census.dropped,  p.mask.causal, p.mask.window_left,
         p.mask.chunk_size,      p.table_rank,    census.prefills, num_items,     0};
   });
+}
+
+template <class Crew>
+OCTAVO_HD void make_plan(const Crew& crew, const PlanParams& p) {
+  cut_work(crew, p, planning::take_census(crew, p));
 }
 
 }  // namespace octavo::attention
