@@ -6,6 +6,9 @@ from ._activation import silu_and_mul as silu_and_mul
 from ._attention import Attention as Attention
 from ._attention import attend as attend
 from ._attention import attention_scratch_bytes as attention_scratch_bytes
+from ._block_sparse import BlockSparseAttention as BlockSparseAttention
+from ._block_sparse import VariableBlockSparseAttention as VariableBlockSparseAttention
+from ._cascade import CascadeAttention as CascadeAttention
 from ._gemm import grouped_gemm as grouped_gemm
 from ._gemm import quantize_fp8 as quantize_fp8
 from ._gemm import scaled_gemm as scaled_gemm
@@ -40,5 +43,8 @@ from ._sampling import verify_draft as verify_draft
 from ._top_k import top_k as top_k
 from ._top_k import top_k_indices as top_k_indices
 from ._transformers import register_transformers as register_transformers
+from ._window_pools import PoolCapacities as PoolCapacities
+from ._window_pools import WindowPools as WindowPools
+from ._window_pools import window_pool_capacities as window_pool_capacities
 
 __version__ = "0.1.0"
