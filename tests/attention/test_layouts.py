@@ -71,7 +71,7 @@ def test_page_ids_are_read_at_run_time(device, table):
     batch.run(attn).check(expected)
 
 
-def _inside(tensor, before, after, fill):
+def inside(tensor, before, after, fill):
     """The same values, as a window of a buffer with more columns and one more head."""
     *outer, heads, dim = tensor.shape
     buffer = tensor.new_full((*outer, heads + 1, before + dim + after), fill)
@@ -86,12 +86,12 @@ def _inside(tensor, before, after, fill):
 def test_windows_of_wider_buffers(device, which, margins, dim):
     batch = Batch(device, [1, 40, 2, 1], [1500, 140, 17, 0], dim=dim, rows=46)
     if which == "q":
-        batch.q = _inside(batch.q, *margins, torch.nan)[0]
+        batch.q = inside(batch.q, *margins, torch.nan)[0]
     if which == "kv":
-        batch.kv = [_inside(side, *margins, torch.nan)[0] for side in batch.kv]
+        batch.kv = [inside(side, *margins, torch.nan)[0] for side in batch.kv]
     out = buffer = torch.full_like(batch.q, torch.nan)
     if which == "out":
-        out, buffer = _inside(out, *margins, 123.0)
+        out, buffer = inside(out, *margins, 123.0)
     lse_buffer = torch.full((len(out), batch.heads[0] + 1), 123.0, device=device)
     batch.planned().run(batch.q, batch.kv, out=out, lse=lse_buffer[:, 1:])
     batch.expected().check(out, lse_buffer[:, 1:])
