@@ -122,6 +122,10 @@ class Wrapper:
             self._retired += [attention for _, attention in self._by_shape.values()]
         self._by_shape = {}
 
+    def run_return_lse(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """`run`, with the LSE."""
+        return self.run(*args, **kwargs, return_lse=True)  # type: ignore[attr-defined, no-any-return]
+
     def end_forward(self) -> None:
         """Does nothing."""
 

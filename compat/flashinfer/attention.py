@@ -208,8 +208,4 @@ class BatchPrefillWithCausalBidirectionalRangesWrapper(BatchPrefillWithPagedKVCa
         """`run`."""
         return self.run(*args, **kwargs)
 
-    def run_return_lse(self, *args: Any, **kwargs: Any) -> Result:  # type: ignore[override]
-        """`run`, with the LSE."""
-        return self.run(*args, **kwargs | {"return_lse": True})
-
-    forward_return_lse = run_return_lse
+    forward_return_lse = Wrapper.run_return_lse

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
@@ -250,8 +249,6 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
         return self._run(
             q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse, window_left, sinks
         )
-
-    run_return_lse = functools.partialmethod(run, return_lse=True)
 
     def forward(
         self,

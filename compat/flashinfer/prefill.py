@@ -246,8 +246,6 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
             **{"sinks": sinks} | self._extra_options(args),
         )
 
-    run_return_lse = functools.partialmethod(run, return_lse=True)
-
     def forward(
         self,
         q: Tensor,
@@ -418,8 +416,6 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             out_scale=factor(o_scale),
             lse_base2=_in_base2(lse_base, lse_layout),
         )
-
-    run_return_lse = functools.partialmethod(run, return_lse=True)
 
     def forward(
         self,

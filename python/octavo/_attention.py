@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, overload
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ._arguments import KvCache, as_tensor, is_hnd, split_cache
 from ._attention_options import AttendOptions, RunOptions, Scale, new_output, wide_tensors
-from ._native import converted, lib
+from ._native import bound, converted, lib
 from ._plans import gpu_index, new_bytes, new_lse, refuse_capture, upload_table
 
 if TYPE_CHECKING:
@@ -77,8 +76,8 @@ class Attention:
         self._scratch = scratch
         # Takes q, k, v, page_table, out, causal, window_left, soft_cap, scale, k_scale and v_scale,
         # and optionally the rest. The flashinfer wrappers call it directly.
-        self._native_run = functools.partial(
-            lib.attention_run, self._record, self._state, self._scratch, self._is_hnd
+        self._native_run = bound(
+            "attention_run", self._record, self._state, self._scratch, self._is_hnd
         )
         self._on_fault = on_fault
         self._shares_prefixes = share_prefixes

@@ -7,26 +7,57 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch  # Before the library, so that it binds to torch's OpenMP.
+
 _PATH = Path(__file__).with_name("liboctavo_ffi.so")
 
 
 @functools.cache
 def _module() -> Any:
-    # torch comes first so that the library binds to its OpenMP. tvm_ffi is imported this late
-    # because its import probes CUDA.
-    import torch  # noqa: F401
-    import tvm_ffi
+    import tvm_ffi  # This late because its import probes CUDA.
 
     if not _PATH.exists():
         raise ImportError(f"Octavo's compiled library is missing from {_PATH.parent}; reinstall it")
     return tvm_ffi.load_module(str(_PATH))
 
 
+class _Function(functools.partial[Any]):
+    """A native function, called without a Python frame, which `torch.compile` can trace.
+
+    A call of a partial is made in C, from its own fields. The compiler reads the attributes `func`
+    and `args` instead, and finds a twin that records the call as a torch operator.
+    """
+
+    name: str
+    leading: tuple[Any, ...]
+
+    @property
+    def func(self) -> Callable[..., Any]:
+        from ._tracing import trace
+
+        return trace
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.name, *self.leading
+
+
+def bound(name: str, *leading: Any) -> Callable[..., Any]:
+    """The native function `name`, with its first arguments given."""
+    function = _Function(_module().get_function(name), *leading)
+    function.name, function.leading = name, leading
+    return function
+
+
 class _Library:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)
-        function: Callable[..., Any] = _module().get_function(name)
+        if torch.compiler.is_dynamo_compiling():
+            from ._tracing import trace
+
+            return functools.partial(trace, name)
+        function = bound(name)
         setattr(self, name, function)
         return function
 
@@ -34,11 +65,21 @@ class _Library:
 lib = _Library()
 
 
-def converted(tensor: object) -> object:
+@functools.cache
+def _converted_type() -> Any:
+    import tvm_ffi
+
+    return type("Converted", (tvm_ffi.Tensor,), {})
+
+
+def converted(tensor: torch.Tensor) -> object:
     """A tensor in the form that native calls read, which spares each of them about 0.15 us.
 
     Only for a tensor that nobody else can resize. It does not tell a call the current stream.
     """
     import tvm_ffi
 
-    return tvm_ffi.from_dlpack(tensor)
+    result = tvm_ffi.Tensor.__new__(_converted_type())
+    result.__move_handle_from__(tvm_ffi.from_dlpack(tensor))
+    result.__dict__["torch_tensor"] = tensor  # What `torch.compile` traces.
+    return result

@@ -29,6 +29,8 @@ def seed_and_offset(
             raise TypeError(f"{op}: generator must be a torch.Generator, got {found}")
         if generator.device.type != device.type:
             raise ValueError(f"{op}: generator must be on {device.type}, got {generator.device}")
+    if torch.compiler.is_compiling():
+        return torch.randint(1 << 62, (1,), generator=generator, device=device), 0
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         # torch makes this call give a fresh number at each replay of a graph.
         return torch.empty(1, dtype=torch.int64, device=device).random_(generator=generator), 0

@@ -4,8 +4,11 @@
 
 #include <limits>
 #include <new>
+#include <sstream>
 
 #include "core/checker.h"
+#include "core/environment.h"
+#include "simd/dispatch.h"
 
 namespace octavo::binding {
 namespace {
@@ -54,10 +57,46 @@ const char* python_class(Error::Kind kind) {
   return kind == Error::Kind::kType ? "TypeError" : "RuntimeError";
 }
 
+// The arguments read so far in this thread's call, for the log.
+thread_local std::string arguments_text;
+// The GPU on which this thread's call has run, or -1. Kept only for OCTAVO_CHECK.
+thread_local int used_gpu = -1;
+
+void write_list(std::ostream& text, const int64_t* values, int count) {
+  text << '[';
+  for (int i = 0; i < count; ++i) text << (i > 0 ? ", " : "") << values[i];
+  text << ']';
+}
+
+bool is_dense(const DLTensor& tensor) {
+  int64_t stride = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0 && tensor.strides != nullptr; --axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
+}
+
+[[gnu::cold, gnu::noinline]] void log_argument(const char* name, const TVMFFIAny& value) {
+  std::ostringstream text;
+  text << (arguments_text.empty() ? "" : ", ") << name << '=';
+  if (const DLTensor* tensor = as_dlpack(value)) {
+    write_list(text << dtype_name(dtype_of(tensor->dtype)), tensor->shape, tensor->ndim);
+    if (!is_dense(*tensor)) write_list(text << " strides ", tensor->strides, tensor->ndim);
+    if (tensor->device.device_type != kDLCUDA) text << " on cpu";
+  } else if (value.type_index == kTVMFFIFloat) {
+    text << value.v_float64;
+  } else {
+    text << value.v_int64;
+  }
+  arguments_text += text.str();
+}
+
 }  // namespace
 
 const TVMFFIAny& Call::next(const char* name) {
   if (position_ == count_) Checker(op_, {}).fail(name, "be given", "nothing", Error::Kind::kType);
+  if (is_logging()) log_argument(name, args_[position_]);
   return args_[position_++];
 }
 
@@ -143,7 +182,21 @@ KvCache Call::kv_cache() {
   return {tensor("k"), tensor("v"), flag("layout") ? KvLayout::kHND : KvLayout::kNHD};
 }
 
-Stream Call::stream() const { return gpu_ < 0 ? nullptr : TVMFFIEnvGetStream(kDLCUDA, gpu_); }
+// An op asks for the stream last, just before it runs, and a query of a size never does.
+Stream Call::stream() const {
+  if (is_logging()) {
+    std::ostringstream text;
+    text << op_ << '(' << arguments_text << ") on ";
+    if (gpu_ < 0) {
+      text << "cpu, " << simd::target_name();
+    } else {
+      text << device_text({DeviceType::kCuda, gpu_});
+    }
+    log_line(text.str());
+  }
+  if (is_checking()) used_gpu = gpu_;
+  return gpu_ < 0 ? nullptr : TVMFFIEnvGetStream(kDLCUDA, gpu_);
+}
 
 void Call::give(int64_t value) {
   result_->type_index = kTVMFFIInt;
@@ -157,7 +210,12 @@ void Call::give(const std::string& text) {
 
 int guard(void (*body)(Call&), Call call) noexcept {
   try {
+    if (is_logging()) arguments_text.clear();
+    if (is_checking()) used_gpu = -1;
     body(call);
+    if (is_checking() && used_gpu >= 0) {
+      check_after_call({DeviceType::kCuda, used_gpu}, TVMFFIEnvGetStream(kDLCUDA, used_gpu));
+    }
     return 0;
   } catch (const Error& error) {
     TVMFFIErrorSetRaisedFromCStr(python_class(error.kind()), error.what());

@@ -132,7 +132,9 @@ def test_sglang_prefill(device, is_tree):
 def _cut_new_tokens(step):
     """Takes each request's last keys and values out of the cache, for the engine to append."""
     ends = torch.tensor(step.kv_lens).cumsum(0).tolist()
-    rows = [row for end, new in zip(ends, step.q_lens, strict=True) for row in range(end - new, end)]
+    rows = [
+        row for end, new in zip(ends, step.q_lens, strict=True) for row in range(end - new, end)
+    ]
     slots = torch.from_numpy(step._slots[rows])
     for side in step.kv.unbind(1) if isinstance(step.kv, torch.Tensor) else step.kv:
         tokens = side.transpose(1, 2) if step.layout == "HND" else side

@@ -1,4 +1,6 @@
 // Device facts, the current device and kernel launches.
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -8,6 +10,7 @@
 #include "core/checker.h"
 #include "core/cuda/driver.cuh"
 #include "core/cuda/launch.cuh"
+#include "core/environment.h"
 #include "core/gpu_switch.h"
 #include "octavo/runtime.h"
 
@@ -23,15 +26,18 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+void log_launch(const void* kernel, const Launch& shape) {
+  const char* symbol = nullptr;
+  check_cuda(cudaFuncGetName(&symbol, kernel), "naming a kernel");
+  char* readable = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
+  const std::string name = readable != nullptr ? readable : symbol;
+  std::free(readable);
+  log_line("  kernel " + name + ", " + std::to_string(shape.grid.x * shape.grid.y * shape.grid.z) +
+           " blocks of " + std::to_string(shape.block.x * shape.block.y * shape.block.z));
+}
+
 std::atomic<bool>& is_forced() {
-  static std::atomic<bool> forced = [] {
-    const char* found = std::getenv("OCTAVO_PORTABLE");
-    const std::string value = found != nullptr ? found : "";
-    if (!value.empty() && value != "0" && value != "1") {
-      Checker("octavo", {}).fail("OCTAVO_PORTABLE", "be 0 or 1", value);
-    }
-    return value == "1";
-  }();
+  static std::atomic<bool> forced = is_switched_on("OCTAVO_PORTABLE");
   return forced;
 }
 
@@ -155,6 +161,7 @@ void launch_kernel(const void* kernel, const Launch& shape, const void* params,
     cache.handle.store(handle, std::memory_order_relaxed);
     cache.prepared_devices.fetch_or(bit, std::memory_order_release);
   }
+  if (is_logging()) log_launch(kernel, shape);
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (gpu.compute_capability >= 90) {
