@@ -12,9 +12,9 @@ namespace octavo {
 enum class Scoring : uint8_t { kSoftmax, kSigmoid };
 
 struct RouteArgs {
-  Tensor logits;  ///< [tokens, experts]: float32, float16 or bfloat16.
-  Tensor bias;    ///< Optional, [experts], of any of those: added to scores for choosing only.
-  Tensor expert_ids;      ///< Output, [tokens, top_k]: int32 or int64, the best first.
+  Tensor logits;      ///< [tokens, experts]: float32, float16 or bfloat16.
+  Tensor bias;        ///< Optional, [experts], of any of those: added to scores for choosing only.
+  Tensor expert_ids;  ///< Output, [tokens, top_k]: int32 or int64, the best first.
   Tensor expert_weights;  ///< Output, [tokens, top_k]: float32, float16 or bfloat16.
   int top_k = 0;
   Scoring scoring = Scoring::kSoftmax;
@@ -22,8 +22,8 @@ struct RouteArgs {
   /// best score or, with a bias, the sum of its best two.
   int num_groups = 1;
   std::optional<int> top_groups;  ///< By default all.
-  bool renormalize = true;  ///< Divides a token's weights by their sum.
-  float scale = 1.0F;       ///< Multiplies the weights last.
+  bool renormalize = true;        ///< Divides a token's weights by their sum.
+  float scale = 1.0F;             ///< Multiplies the weights last.
   Tensor num_rows;  ///< Optional: one integer on the device. Later tokens are left untouched.
 };
 
@@ -66,13 +66,13 @@ struct MoeArgs {
   Tensor expert_ids;
   Tensor expert_weights;  ///< [tokens, top_k]: float32, float16 or bfloat16.
   Tensor out;             ///< [tokens, hidden]: float16 or bfloat16. May be `x`.
-  Tensor num_rows;  ///< Optional: one integer on the device. Later tokens are left untouched.
+  Tensor num_rows;        ///< Optional: one integer on the device. Later tokens are left untouched.
 };
 
 /// out[t] = the sum over j, in order, of expert_weights[t, j] * expert(expert_ids[t, j], x[t]).
 /// `scratch` is dense uint8 with any content.
 void fused_moe(const MoeArgs& args, const Experts& experts, const Tensor& scratch,
-         Stream stream = nullptr);
+               Stream stream = nullptr);
 /// Enough for any number of tokens up to `max_tokens`.
 size_t fused_moe_scratch_bytes(const Experts& experts, int64_t max_tokens, int64_t top_k);
 

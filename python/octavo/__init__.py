@@ -43,6 +43,10 @@ from ._sampling import verify_draft as verify_draft
 from ._top_k import top_k as top_k
 from ._top_k import top_k_indices as top_k_indices
 from ._transformers import register_transformers as register_transformers
+from ._tuning import autotune as autotune
+from ._tuning import clear_tuning as clear_tuning
+from ._tuning import load_tuning as load_tuning
+from ._tuning import save_tuning as save_tuning
 from ._window_pools import PoolCapacities as PoolCapacities
 from ._window_pools import WindowPools as WindowPools
 from ._window_pools import window_pool_capacities as window_pool_capacities

@@ -26,6 +26,7 @@ _FEATURES = (
     "attention.soft_cap",
     "attention.window",
     "attention.window_pools",
+    "autotune",
     "cpu",
     "gemm",
     "gemm.grouped",
@@ -53,6 +54,12 @@ def _build() -> dict[str, str]:
     return dict(line.split("=", 1) for line in str(lib.build_info()).splitlines())
 
 
+def gpu_facts() -> list[tuple[str, int, int]]:
+    """The name, the compute capability and the SMs of each visible GPU."""
+    lines = (line.split(",", 2) for line in str(lib.gpus()).splitlines())
+    return [(name, int(capability), int(sms)) for capability, sms, name in lines]
+
+
 def features() -> frozenset[str]:
     """What this build can do, as names to test for: ``"attention.one_call" in features()``.
 
@@ -78,9 +85,8 @@ def info() -> dict[str, Any]:
     build = _build()
     cpu = f"{build['simd']}, {build['threads']} threads"
     devices = [{"device": "cpu", "name": cpu, "attention": _kernels(None)}]
-    for index, line in enumerate(str(lib.gpus()).splitlines()):
-        capability, sms, name = line.split(",", 2)
-        name = f"{name}, sm_{capability}, {sms} SMs"
+    for index, (model, capability, sms) in enumerate(gpu_facts()):
+        name = f"{model}, sm_{capability}, {sms} SMs"
         devices.append({"device": f"cuda:{index}", "name": name, "attention": _kernels(index)})
     return {
         "version": build["version"],

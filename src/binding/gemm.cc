@@ -65,17 +65,13 @@ OCTAVO_BIND(grouped_gemm, "grouped_gemm") {
 }
 
 OCTAVO_BIND(route, "route") {
-  const octavo::RouteArgs args{call.tensor("logits"),
-                               call.tensor("bias"),
-                               call.tensor("expert_ids"),
-                               call.tensor("expert_weights"),
-                               call.int32("top_k"),
-                               static_cast<octavo::Scoring>(call.int32("scoring")),
-                               call.int32("num_groups"),
-                               call.optional_int32("top_groups"),
-                               call.flag("renormalize"),
-                               static_cast<float>(call.real("scale")),
-                               call.tensor("num_rows")};
+  const octavo::RouteArgs args{
+      call.tensor("logits"),     call.tensor("bias"),
+      call.tensor("expert_ids"), call.tensor("expert_weights"),
+      call.int32("top_k"),       static_cast<octavo::Scoring>(call.int32("scoring")),
+      call.int32("num_groups"),  call.optional_int32("top_groups"),
+      call.flag("renormalize"),  static_cast<float>(call.real("scale")),
+      call.tensor("num_rows")};
   octavo::route(args, call.stream());
 }
 

@@ -13,10 +13,8 @@ std::string one_or(int64_t length) { return "1 or " + std::to_string(length); }
 
 Matrices view_scales(const Checker& check, const char* name, const Tensor& scales,
                      const Tensor& operand, bool rows_in_blocks) {
-  if (!is_float8(operand.dtype)) {
-    check.absent(name, scales, "for 16-bit values");
-    return {};
-  }
+  if (!is_float8(operand.dtype)) check.absent(name, scales, "for 16-bit values");
+  if (!scales.present()) return {};
   check.on_device(name, scales);
   check.dtype(name, scales, {DType::kFloat32});
   Matrices view{.data = static_cast<char*>(scales.data), .dtype = scales.dtype};

@@ -24,7 +24,7 @@ void check_size(const Checker& check, const char* name, int64_t rows, int64_t co
 // Checks that `a` has a dtype that can meet `b`.
 void check_pairing(const Checker& check, const char* a_name, const Tensor& a, DType b);
 
-// The scales of `a`, which it has exactly if it is FP8.
+// The scales of `a`, which only FP8 may have.
 Matrices view_a_scales(const Checker& check, const char* name, const Tensor& scales,
                        const Tensor& a);
 

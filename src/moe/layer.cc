@@ -1,8 +1,12 @@
 // The MoE layer: sort the pairs by expert, quantise the tokens if need be, multiply inward with the
 // activation, multiply outward, and add up each token's results.
+#include <random>
+#include <vector>
+
 #include "gemm/checks.h"
 #include "gemm/scratch.h"
 #include "gemm/steps.h"
+#include "gemm/tuner.h"
 #include "moe/checks.h"
 
 namespace octavo {
@@ -70,44 +74,78 @@ void group_by_pair(const Choices& choices, gemm::Params& inward, gemm::Params& o
   }
 }
 
-// All but the sum.
-void run_experts(gemm::Steps& steps, const Layer& layer, const Buffers& buffers) {
-  const Choices& choices = layer.sum.choices;
-  gemm::Params inward = layer.products.inward;
-  gemm::Params outward = layer.products.outward;
-  const bool quantizes = layer.products.in_float8() && !gemm::is_float8(layer.x.dtype);
-  inward.a = quantizes ? buffers.x : layer.x;
-  inward.a_scales = quantizes ? buffers.x_scales : layer.x_scales;
-  inward.only_a_is_new = quantizes;
-  inward.out = outward.a = buffers.inner;
-  outward.out = buffers.results;
-  outward.out.dtype = layer.sum.out.dtype;
-  outward.only_a_is_new = true;
-  inward.faults = outward.faults = layer.sum.faults;
-  if (layer.products.scales_inner_blocks()) {
-    inward.out_scales = outward.a_scales = buffers.inner_scales;
-  } else if (layer.products.in_float8()) {
-    outward.a_scales = steps.unit_scales();
+// The steps before the sum, for some choices of the layer's first tokens.
+class ExpertPass {
+ public:
+  ExpertPass(const Layer& layer, const Buffers& buffers, const Choices& choices)
+      : x_(layer.x),
+        quantizes_(layer.products.in_float8() && !gemm::is_float8(layer.x.dtype)),
+        sort_(buffers.sort),
+        inward_(layer.products.inward),
+        outward_(layer.products.outward) {
+    sort_.choices = choices;
+    inward_.a = quantizes_ ? buffers.x : layer.x;
+    inward_.a_scales = quantizes_ ? buffers.x_scales : layer.x_scales;
+    inward_.only_a_is_new = quantizes_;
+    inward_.out = outward_.a = buffers.inner;
+    if (layer.products.scales_inner_blocks()) {
+      inward_.out_scales = outward_.a_scales = buffers.inner_scales;
+    }
+    outward_.out = buffers.results;
+    outward_.out.dtype = layer.sum.out.dtype;
+    outward_.only_a_is_new = true;
+    inward_.faults = outward_.faults = layer.sum.faults;
+    if (needs_sort(choices)) {
+      group_by_expert(sort_, inward_, outward_);
+    } else {
+      group_by_pair(choices, inward_, outward_);
+    }
   }
 
-  if (needs_sort(choices)) {
-    SortParams sort = buffers.sort;
-    sort.choices = choices;
-    if (!steps.on_gpu()) {
-      sort_on_cpu(sort);
-    } else if constexpr (gpu::kBuilt) {
-      sort_on_gpu(sort, steps.stream());
+  bool would_tune(const gemm::Steps& steps) const {
+    return steps.would_tune(inward_) || steps.would_tune(outward_);
+  }
+
+  void run(const gemm::Steps& steps) const {
+    const Choices& choices = sort_.choices;
+    if (needs_sort(choices) && !steps.on_gpu()) sort_on_cpu(sort_);
+    if constexpr (gpu::kBuilt) {
+      if (needs_sort(choices) && steps.on_gpu()) sort_on_gpu(sort_, steps.stream());
     }
-    group_by_expert(sort, inward, outward);
-  } else {
-    group_by_pair(choices, inward, outward);
+    if (quantizes_) {
+      steps.quantize(
+          {1, choices.tokens, inward_.k, false, x_, inward_.a, inward_.a_scales, choices.num_rows});
+    }
+    steps.multiply(inward_);
+    steps.multiply(outward_);
   }
-  if (quantizes) {
-    steps.quantize({1, choices.tokens, inward.k, false, layer.x, inward.a, inward.a_scales,
-                    choices.num_rows});
+
+ private:
+  gemm::Matrices x_;
+  bool quantizes_;
+  SortParams sort_;
+  gemm::Params inward_;
+  gemm::Params outward_;
+};
+
+// Tunes the layer's size and each smaller one, in scratch alone. The choices are drawn at random,
+// because the dummy tokens of an engine's warm-up often all choose the same experts.
+void tune([[maybe_unused]] const gemm::Steps& steps, [[maybe_unused]] const Layer& layer,
+          [[maybe_unused]] const Buffers& buffers) {
+  if constexpr (gpu::kBuilt) {
+    Choices choices = layer.sum.choices;
+    const int top_k = choices.top_k.value();
+    choices.num_rows = {};
+    std::minstd_rand random;
+    for (; choices.tokens > 0; choices.tokens = gemm::smaller_bucket(choices.tokens)) {
+      if (!ExpertPass(layer, buffers, choices).would_tune(steps)) continue;
+      std::vector<int32_t> ids(choices.tokens * top_k);
+      for (int32_t& id : ids) id = static_cast<int32_t>(random() % choices.total);
+      const gemm::tuning::TrialIndices on_gpu(ids, steps.stream());
+      choices.ids = {on_gpu.data(), choices.tokens, top_k, false, true};
+      ExpertPass(layer, buffers, choices).run(steps);
+    }
   }
-  steps.multiply(inward);
-  steps.multiply(outward);
 }
 
 }  // namespace
@@ -127,7 +165,8 @@ void fused_moe(const MoeArgs& args, const Experts& experts, const Tensor& scratc
   sum.faults = steps.faults();
   sum.results = buffers.results;
   if (moe::needs_sort(sum.choices)) sum.row_of_pair = buffers.sort.row_of_pair;
-  moe::run_experts(steps, layer, buffers);
+  if (steps.tunes()) moe::tune(steps, layer, buffers);
+  moe::ExpertPass(layer, buffers, sum.choices).run(steps);
   if (!steps.on_gpu()) {
     moe::sum_on_cpu(sum);
   } else if constexpr (gpu::kBuilt) {

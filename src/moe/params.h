@@ -31,9 +31,9 @@ struct Choices {
 // Orders the pairs that this rank serves by expert, and those of one expert by number.
 struct SortParams {
   Choices choices;
-  int32_t* offsets = nullptr;        // [count + 1]: where each expert's rows start.
-  int32_t* token_of_row = nullptr;   // [pairs]; later rows are left untouched.
-  int32_t* row_of_pair = nullptr;    // [pairs]; other pairs are left untouched.
+  int32_t* offsets = nullptr;       // [count + 1]: where each expert's rows start.
+  int32_t* token_of_row = nullptr;  // [pairs]; later rows are left untouched.
+  int32_t* row_of_pair = nullptr;   // [pairs]; other pairs are left untouched.
 };
 
 // Adds up the results of each token, in the order of its slots.

@@ -96,7 +96,8 @@ void add_strip(const Slab* a, int rows, const Slab* b, int depth, Sums* sums, in
   for (; row < rows; ++row) add_products<1>(a + row, b, depth, sums + row, column);
 }
 
-void store_row(const Params& p, const Group& tile, int row, int first, int width, const float* values) {
+void store_row(const Params& p, const Group& tile, int row, int first, int width,
+               const float* values) {
   float factor = 1.0F;
   if (p.out_scales.data != nullptr) {
     float largest = 0.0F;

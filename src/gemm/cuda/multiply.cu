@@ -175,7 +175,8 @@ class Loader {
   const char* b_;
 };
 
-// Bytes 1 and 3 of a word as two halves. e4m3 comes out 256 times too small.
+// Bytes 1 and 3 of a word as two halves. e4m3 comes out 256 times too small. Unlike
+// gpu::Widener this keeps NaN, as the FP8 tensor cores do.
 __device__ __forceinline__ uint32_t widen_odd_bytes(uint32_t word, bool e4m3) {
   if (!e4m3) return word & 0xFF00FF00U;
   const uint32_t size = word >> 1 & 0x3F803F80U;

@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kMaxThreads) sort_pairs(const __grid_constant_
   gpu::wait_for_turn();
   const int pairs = p.choices.live_tokens() * p.choices.top_k.value();
   const auto find = [&](int round_first, int& below) {
-    return find_matches<Id, kDense>(p.choices, pairs, round_first + warp_first, tiling.steps, below);
+    return find_matches<Id, kDense>(p.choices, pairs, round_first + warp_first, tiling.steps,
+                                    below);
   };
 
   // The start needs all rounds, so the first round comes last, and its matches are at hand.
