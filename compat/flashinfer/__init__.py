@@ -14,6 +14,7 @@ from .attention import (
 from .attention import (
     BatchPrefillWithCausalBidirectionalRangesWrapper as BatchPrefillWithCausalBidirectionalRangesWrapper,
 )
+from .autotuner import autotune as autotune
 from .cascade import merge_state as merge_state
 from .cascade import merge_state_in_place as merge_state_in_place
 from .cascade import merge_states as merge_states
@@ -31,7 +32,10 @@ from .fp4_quantization import (
 )
 from .fp4_quantization import shuffle_matrix_a as shuffle_matrix_a
 from .fp4_quantization import shuffle_matrix_sf_a as shuffle_matrix_sf_a
+from .fused_moe import cutlass_fused_moe as cutlass_fused_moe
 from .fused_moe import trtllm_fp4_block_scale_moe as trtllm_fp4_block_scale_moe
+from .gemm import SegmentGEMMWrapper as SegmentGEMMWrapper
+from .gemm import bmm_fp8 as bmm_fp8
 from .mla import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
 from .norm import fused_add_rmsnorm as fused_add_rmsnorm
 from .norm import fused_add_rmsnorm_quant as fused_add_rmsnorm_quant

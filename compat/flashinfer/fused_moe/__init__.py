@@ -1,5 +1,8 @@
 """Mixtures of experts."""
 
+from ._layer import cutlass_fused_moe as cutlass_fused_moe
+from ._layer import fused_topk_deepseek as fused_topk_deepseek
+from .core import ActivationType as ActivationType
 from .core import convert_to_block_layout as convert_to_block_layout
 from .core import trtllm_fp4_block_scale_moe as trtllm_fp4_block_scale_moe
 from .core import trtllm_fp4_block_scale_routed_moe as trtllm_fp4_block_scale_routed_moe

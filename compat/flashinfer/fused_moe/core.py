@@ -1,8 +1,9 @@
-"""What engines import from here whatever the model. The functions are not implemented."""
+"""What engines import from here whatever the model. The Blackwell functions are not implemented."""
 
 from .._missing import BLACKWELL_MOE, not_implemented
 from ..tllm_enums import ActivationType as ActivationType
 from ..tllm_enums import RoutingMethodType as RoutingMethodType
+from ._layer import cutlass_fused_moe as cutlass_fused_moe
 
 convert_to_block_layout = not_implemented("convert_to_block_layout", BLACKWELL_MOE)
 get_w2_permute_indices_with_cache = not_implemented(
