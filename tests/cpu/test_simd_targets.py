@@ -14,6 +14,7 @@ TESTS = ["cpu/test_attention_tiles.py", "attention/test_edges.py", "merge"]
 TESTS += [f"layers/test_{op}.py" for op in ("norm", "activation", "rope")]
 TESTS += ["sampling/test_top_k.py", "sampling/test_verify_draft.py"]
 TESTS += ["sampling/test_filters.py::test_rows_mix_their_options"]
+TESTS += ["gemm/test_quantize.py", "moe/test_layer.py::test_widths_that_fill_no_block"]
 
 
 @pytest.mark.parametrize("target", TARGETS[:-1])

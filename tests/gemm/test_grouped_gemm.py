@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 import torch
+
+import octavo
 from gemm.reference import (
     BF16,
     E4M3,
@@ -15,8 +17,6 @@ from gemm.reference import (
     row_scales,
 )
 from layers.tensors import is_poison, poisoned
-
-import octavo
 
 
 class Problem:
@@ -122,7 +122,7 @@ def test_no_groups(device):
 
 
 def run_to_fault(problem, match, **indices):
-    with pytest.raises(ValueError, match=match):  # noqa: PT012
+    with pytest.raises(ValueError, match=match):
         problem.run(**indices)
         octavo.check()
 
@@ -148,7 +148,9 @@ def test_bad_offset(device, bad):
 @pytest.mark.parametrize("bad", [-1, 25])
 def test_bad_length(device, bad):
     problem = Problem(30, 3, device)
-    run_to_fault(problem, f"group 1: its length must be from 0 to 20, got {bad}", lengths=[10, bad, 5])
+    run_to_fault(
+        problem, f"group 1: its length must be from 0 to 20, got {bad}", lengths=[10, bad, 5]
+    )
     problem.check([0, 10, 10, 15])
 
 

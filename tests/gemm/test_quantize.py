@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from gemm.reference import BF16, E4M3, FP16, FP32, blocks, widened
-from layers.tensors import Framed, is_poison, poisoned
 
 import octavo
+from gemm.reference import BF16, E4M3, FP16, FP32, blocks, widened
+from layers.tensors import Framed, is_poison, poisoned
 
 
 def check(x, values, scales, square=False):

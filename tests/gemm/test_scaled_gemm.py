@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import octavo
 from gemm.reference import (
     BF16,
     E4M3,
@@ -17,8 +19,6 @@ from gemm.reference import (
     scales,
 )
 from layers.tensors import Framed, far_apart, is_poison, poisoned, same_bits
-
-import octavo
 
 
 def check(a, b, a_scale=None, b_scale=None, bias=None, dtype=BF16, margin=16):

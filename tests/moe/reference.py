@@ -1,6 +1,9 @@
 """Random layers, and what they give in float64."""
 
 import torch
+from torch.nn.functional import gelu
+
+import octavo
 from gemm.reference import (
     BF16,
     E4M3,
@@ -12,9 +15,6 @@ from gemm.reference import (
     summing_error,
     widened,
 )
-from torch.nn.functional import gelu
-
-import octavo
 
 GATED = ("silu", "gelu", "gelu_tanh")
 # The types of experts: 16 bits, or FP8 with a scale for each block or each tensor.

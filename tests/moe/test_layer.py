@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 import torch
+
+import octavo
 from gemm.reference import BF16, E4M3, FP16, operand, row_scales, scales
 from layers.tensors import Framed, is_poison, poisoned, same_bits
 from moe.reference import KINDS, assert_is_layer, random_batch, random_experts
-
-import octavo
 
 
 def run(x, ids, weights, experts, margin=16, dtype=None, **options):
@@ -169,7 +169,7 @@ def test_a_bad_id_names_its_token(device, tokens, bad):
     ids[-1, 1] = bad
     out = poisoned(x.shape, BF16, device)
     message = f"fused_moe: token {tokens - 1}: each expert id must be from -1 to 3, got {bad}"
-    with pytest.raises(ValueError, match=message):  # noqa: PT012
+    with pytest.raises(ValueError, match=message):
         octavo.fused_moe(x, ids, weights, experts, out=out)
         octavo.check()
     assert_is_layer(out, x, ids, weights, experts)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from gemm.reference import BF16, FP16, FP32
-from layers.tensors import Framed, is_poison, poisoned
 
 import octavo
+from gemm.reference import BF16, FP16, FP32
+from layers.tensors import Framed, is_poison, poisoned
 
 DEEPSEEK = {"scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "scale": 2.5}
 
@@ -31,7 +31,9 @@ def reference(
     groups = merits.unflatten(1, (num_groups, -1)).sort(descending=True).values
     worth, order = best_first(groups[..., : 1 if bias is None else 2].sum(2))
     dropped = order.argsort(1) >= (top_groups or num_groups)
-    merits, ids = best_first(merits.masked_fill(dropped.repeat_interleave(groups.shape[2], 1), -1e9))
+    merits, ids = best_first(
+        merits.masked_fill(dropped.repeat_interleave(groups.shape[2], 1), -1e9)
+    )
     gaps = torch.cat([worth.diff(), merits[:, : top_k + 1].diff()], 1).abs()
     weights = scores.gather(1, ids[:, :top_k])
     weights = weights / weights.sum(1, keepdim=True) if renormalize else weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from functools import partial
 
 import torch
@@ -57,13 +58,20 @@ def layer(tokens: int, device: torch.device) -> Case:
             # A peer may round to bf16 seven times on the way.
             expect_close(found[token], wanted, (wanted.abs() + 3 * wanted.std()) * 2**-7)
 
+    def vllm() -> Call:
+        op = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe").fused_experts
+        return lambda i: op(x, experts.w1, experts.w2, weights, rotated[i % copies])
+
     return Case(
         run,
         check,
         bytes=size,
         flops=6 * tokens * _TOP_K * _HIDDEN * _INNER,
         copies=copies,
-        peers={"torch": lambda: lambda i: _by_torch(x, rotated[i % copies], weights, experts)},
+        peers={
+            "torch": lambda: lambda i: _by_torch(x, rotated[i % copies], weights, experts),
+            "vllm": vllm,
+        },
     )
 
 
