@@ -12,9 +12,10 @@ from .attention import (
     BatchAttentionWithAttentionSinkWrapper as BatchAttentionWithAttentionSinkWrapper,
 )
 from .attention import (
-    BatchPrefillWithCausalBidirectionalRangesWrapper as BatchPrefillWithCausalBidirectionalRangesWrapper,
+    BatchPrefillWithCausalBidirectionalRangesWrapper as BatchPrefillWithCausalBidirectionalRangesWrapper,  # noqa: E501
 )
 from .autotuner import autotune as autotune
+from .cascade import MultiLevelCascadeAttentionWrapper as MultiLevelCascadeAttentionWrapper
 from .cascade import merge_state as merge_state
 from .cascade import merge_state_in_place as merge_state_in_place
 from .cascade import merge_states as merge_states
@@ -82,6 +83,8 @@ from .sampling import top_k_top_p_sampling_from_logits as top_k_top_p_sampling_f
 from .sampling import top_k_top_p_sampling_from_probs as top_k_top_p_sampling_from_probs
 from .sampling import top_p_renorm_probs as top_p_renorm_probs
 from .sampling import top_p_sampling_from_probs as top_p_sampling_from_probs
+from .sparse import BlockSparseAttentionWrapper as BlockSparseAttentionWrapper
+from .sparse import VariableBlockSparseAttentionWrapper as VariableBlockSparseAttentionWrapper
 from .topk import TopKTieBreak as TopKTieBreak
 from .topk import top_k as top_k
 from .topk import top_k_page_table_transform as top_k_page_table_transform
