@@ -151,6 +151,13 @@ def test_an_encoder(padding):
     torch.testing.assert_close(found, wanted, rtol=0, atol=5e-5)
 
 
+def test_a_compiled_model():
+    models = Models("gemma2", torch.device("cpu"))
+    tokens, mask = prompts("cpu", "left")
+    models.ours = torch.compile(models.ours, backend="eager")
+    models.check(lambda model: model(tokens, attention_mask=mask).logits[mask])
+
+
 def test_training_is_refused():
     model = Models("mistral", torch.device("cpu")).ours.requires_grad_()
     tokens = prompts("cpu", "none")[0]
@@ -168,9 +175,9 @@ def test_training_is_refused():
 def test_a_padded_forward_pass_never_waits_and_so_can_be_captured(name):
     model = Models(name, torch.device("cuda")).ours
     tokens, mask = prompts("cuda", "left")
-    wanted = model(tokens, attention_mask=mask.flip(0)).logits
+    wanted = model(tokens, attention_mask=mask.flip(0), use_cache=False).logits
     with captured() as graph:
-        found = model(tokens, attention_mask=mask).logits
+        found = model(tokens, attention_mask=mask, use_cache=False).logits
     mask.copy_(mask.flip(0))
     graph.replay()
     torch.testing.assert_close(
