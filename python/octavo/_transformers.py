@@ -65,10 +65,10 @@ def _make_mask(
     )
     if unpadded and local_size is None and (causal or allow_is_bidirectional_skip):
         return None
-    mask = sdpa_mask(
+    mask: Tensor = sdpa_mask(
         q_length=q_length,
         kv_length=kv_length,
-        q_offset=q_offset,  # type: ignore[arg-type]
+        q_offset=q_offset,
         kv_offset=kv_offset,
         attention_mask=None if unpadded else attention_mask,
         allow_is_causal_skip=False,
@@ -130,7 +130,7 @@ def _attention(
             sinks=None if s_aux is None else s_aux.float(),
         ).unflatten(0, (batch, q_len))
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, query, key, value, s_aux)
+        out = _NoGradient.apply(out, query, key, value, s_aux)  # type: ignore[no-untyped-call]
     return out, None
 
 
