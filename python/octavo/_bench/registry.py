@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import attention, gemm, host, layers, mla, moe, sampling
+from . import attention, gemm, host, layers, mla, mla_host, moe, sampling
 from .row import Row
 
 ROWS: list[Row] = [
@@ -15,6 +15,7 @@ ROWS: list[Row] = [
     *gemm.ROWS,
     *moe.ROWS,
     *host.ROWS,
+    *mla_host.ROWS,
 ]
 
 
