@@ -1,4 +1,5 @@
 add_executable(octavo_tests attention_test.cc planner_test.cc)
+target_sources(octavo_tests PRIVATE mla_schedule_test.cc)
 target_sources(octavo_tests PRIVATE tuning_test.cc)
 target_include_directories(octavo_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(octavo_tests PRIVATE octavo GTest::gtest_main)

@@ -1,5 +1,6 @@
 """Random MLA batches whose pages are shuffled and whose unowned memory is poisoned."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -182,6 +183,20 @@ class Ranks:
             local.kv.flatten(0, 1)[local.slots] = local.pool.keys.to(local.kv.dtype)
             self.batches.append(local)
 
+    def options(self, rank):
+        lengths = self.batches[rank].indices["qo_indptr"].new_tensor(self.whole.kv_lens)
+        return {"dcp_world": self.world, "dcp_rank": rank, "global_kv_lens": lengths}
+
+    def attend(self, rank, causal=True, **options):
+        return self.batches[rank].attend(causal, **self.options(rank), **options)
+
+    def run(self, rank, causal=True, **options):
+        local, ranks = self.batches[rank], self.options(rank)
+        lengths = ranks.pop("global_kv_lens")
+        mla = local.mla(**ranks)
+        mla.plan(**local.indices, causal=causal, global_kv_lens=lengths)
+        return local.run(mla, **options)
+
     def expected(self, rank, causal=True, **options):
         """What one rank finds among its own keys."""
         local = self.batches[rank]
@@ -194,6 +209,13 @@ class Ranks:
 
         keys_of = local.pool.keys.split(local.kv_lens)
         return reference.mla(local.q, keys_of, local.q_lens, hidden_of=hidden_of, **options)
+
+
+def check_merged(expected, outs, lses, merged, lse_base2=False):
+    """`merged` came from the parts on axis 1, each of which was rounded before it."""
+    weights = ((lses - expected.lse[:, None]) * (math.log(2) if lse_base2 else 1)).exp()
+    rounding = torch.finfo(outs.dtype).eps / 2 * weights.nan_to_num(0)[..., None] * outs.abs()
+    dataclasses.replace(expected, out_error=expected.out_error + rounding.sum(1)).check(*merged)
 
 
 class SparseBatch(_Step):
