@@ -11,13 +11,13 @@ from torch import Tensor
 from ._arguments import KvCache, as_tensor, is_hnd, split_cache
 from ._attention_options import AttendOptions, RunOptions, Scale, new_output, wide_tensors
 from ._native import bound, converted, lib
-from ._plans import gpu_index, new_bytes, new_lse, refuse_capture, upload_table
+from ._plans import Planned, gpu_index, new_bytes, new_lse, refuse_capture, upload_table
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Attention:
+class Attention(Planned):
     """Decode, prefill, speculative verify and any mix of them: plan once a step, run once a layer.
 
     No call waits for the GPU, and both can be captured in a CUDA graph. An object serves one stream
@@ -62,7 +62,7 @@ class Attention:
     ) -> None:
         self._is_hnd = is_hnd("Attention", layout)
         gpu = gpu_index("Attention", device)
-        self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        super().__init__(gpu, on_fault)
         spec = (
             *(num_qo_heads, num_kv_heads, head_dim, page_size, max_requests, max_query_len),
             *(head_dim_v, dcp_world, dcp_rank, batch_invariant, share_prefixes, gpu),
@@ -79,21 +79,7 @@ class Attention:
         self._native_run = bound(
             "attention_run", self._record, self._state, self._scratch, self._is_hnd
         )
-        self._on_fault = on_fault
         self._shares_prefixes = share_prefixes
-        self._on_gpu = gpu >= 0
-        self._page_table: Tensor | None = None
-        self._table_is_copy = False
-
-    @property
-    def device(self) -> torch.device:
-        """Where this object runs."""
-        return self._device
-
-    @property
-    def page_table(self) -> Tensor | None:
-        """The table that runs read: the one last planned, or its copy if that lay on the host."""
-        return self._page_table
 
     def plan(
         self,

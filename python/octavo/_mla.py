@@ -12,7 +12,7 @@ from ._attention_options import Scale
 from ._mla_cache import Parts
 from ._mla_options import AttendOptions, RunOptions, SparseOptions, layer_arguments
 from ._native import converted, lib
-from ._plans import gpu_index, new_bytes, refuse_capture, upload_table
+from ._plans import Planned, gpu_index, new_bytes, refuse_capture, upload_table
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Result = Tensor | tuple[Tensor, Tensor]
 
 
-class MLA:
+class MLA(Planned):
     """DeepSeek's attention over a paged latent cache: plan once a step, run once a layer.
 
     One object serves decode, speculative verify and prefill over a cached prefix. The arguments and
@@ -40,27 +40,13 @@ class MLA:
         on_fault: Callable[[ValueError], object] | None = None,
     ) -> None:
         gpu = gpu_index("MLA", device)
-        self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        super().__init__(gpu, on_fault)
         spec = (num_heads, page_size, max_requests, dcp_world, dcp_rank, gpu)
         self._record = converted(new_bytes(lib.mla_record_bytes(), torch.device("cpu")))
         lib.mla_create(self._record, *spec)
         # Zeros are an empty plan, which a run finds if the first real one has only been captured.
         self._state = converted(new_bytes(lib.mla_state_bytes(*spec), self._device).zero_())
         self._scratch = _new_scratch(self._device) if scratch is None else scratch
-        self._on_fault = on_fault
-        self._on_gpu = gpu >= 0
-        self._page_table: Tensor | None = None
-        self._table_is_copy = False
-
-    @property
-    def device(self) -> torch.device:
-        """Where this object runs."""
-        return self._device
-
-    @property
-    def page_table(self) -> Tensor | None:
-        """The table that runs read: the one last planned, or its copy if that lay on the host."""
-        return self._page_table
 
     def plan(
         self,

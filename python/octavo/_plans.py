@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,27 @@ from ._native import lib
 
 # Up to here a table travels faster as kernel parameters than through pinned memory.
 _ONE_LAUNCH_BYTES = 32000
+
+
+class Planned:
+    """The base of the objects that plan and run."""
+
+    def __init__(self, gpu: int, on_fault: Callable[[ValueError], object] | None) -> None:
+        self._device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        self._on_fault = on_fault
+        self._on_gpu = gpu >= 0
+        self._page_table: Tensor | None = None
+        self._table_is_copy = False
+
+    @property
+    def device(self) -> torch.device:
+        """Where this object runs."""
+        return self._device
+
+    @property
+    def page_table(self) -> Tensor | None:
+        """The table that runs read: the one last planned, or its copy if that lay on the host."""
+        return self._page_table
 
 
 def gpu_index(op: str, device: torch.device | str | int) -> int:
