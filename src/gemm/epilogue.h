@@ -23,23 +23,23 @@ OCTAVO_BACK_END int first_row_of(const Params& p, int half) {
   return half == 0 ? p.gate_row() : p.up_row();
 }
 
-OCTAVO_BACK_END float b_scale_of(const Params& p, int weight, int b_row, int block) {
-  return *p.b_scales.at<float>(weight, p.b_scale_per_row ? b_row : b_row / kScaleBlock, block);
+// The first scale of a row of B.
+OCTAVO_BACK_END const char* b_scales_of(const Params& p, int weight, int b_row) {
+  return p.b_scales.at(weight, p.b_scale_per_row ? b_row : b_row / kScaleBlock);
 }
 
-// `up` counts only in a gated product.
-OCTAVO_BACK_END float finish(const Params& p, const GateFunction& gate, int weight, int column,
-                             float sum, float up) {
-  if (p.bias.data != nullptr) {
-    const auto bias = [&](int half) {
-      return read_float(p.bias.at(weight, 0, first_row_of(p, half) + column), p.bias.dtype, 0);
-    };
-    sum += bias(0);
-    if (p.gated()) up += bias(1);
-  }
-  if (!p.gated()) return p.epilogue == Epilogue::kReluSquared ? relu_squared(sum) : sum;
-  if (!p.gate_by_erf) return gate(sum, up);
-  return 0.5F * sum * (1.0F + erff(activation::kSqrtHalf * sum)) * up;
+OCTAVO_BACK_END float bias_of(const Params& p, int weight, int half, int column) {
+  if (p.bias.data == nullptr) return 0.0F;
+  return read_float(p.bias.at(weight, 0, first_row_of(p, half) + column), p.bias.dtype, 0);
+}
+
+OCTAVO_BACK_END float ungated(const Params& p, float sum) {
+  return p.epilogue == Epilogue::kReluSquared ? relu_squared(sum) : sum;
+}
+
+OCTAVO_BACK_END float gated(const Params& p, const GateFunction& function, float gate, float up) {
+  if (!p.gate_by_erf) return function(gate, up);
+  return 0.5F * gate * (1.0F + erff(activation::kSqrtHalf * gate)) * up;
 }
 
 }  // namespace

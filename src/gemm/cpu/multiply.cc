@@ -135,7 +135,10 @@ void multiply_tile(const Params& p, const Group& tile, int first) {
         for (int j = 0; j < kStrip; ++j) {
           // Past the last column, a strip repeats it.
           const int row = first_row_of(p, half) + first + min_of(column + j, width - 1);
-          const auto scale = [&](int block) { return b_scale_of(p, tile.weight, row, block); };
+          const auto scale = [&](int block) {
+            return *reinterpret_cast<const float*>(b_scales_of(p, tile.weight, row) +
+                                                   block * p.b_scales.column_stride);
+          };
           if (p.b.column_stride <= 2 && column + j + kStrip < width) {
             const char* next = p.b.at(tile.weight, row + kStrip, begin);
             for (int at = 0; at < (end - begin) * p.b.column_stride; at += 64) {
@@ -153,7 +156,10 @@ void multiply_tile(const Params& p, const Group& tile, int first) {
   for (int i = 0; i < rows; ++i) {
     float* values = sums[0][i];
     for (int j = 0; j < width; ++j) {
-      values[j] = finish(p, gate, tile.weight, first + j, values[j], sums[1][i][j]);
+      const auto sum = [&](int half) {
+        return sums[half][i][j] + bias_of(p, tile.weight, half, first + j);
+      };
+      values[j] = p.gated() ? gated(p, gate, sum(0), sum(1)) : ungated(p, sum(0));
     }
     store_row(p, tile, tile.begin + i, first, width, values);
   }
