@@ -11,6 +11,10 @@ from typing import Any, NoReturn
 
 FP4 = "FP4 and MXFP8 formats"
 BLACKWELL_MOE = "the MoE kernels of TensorRT-LLM for Blackwell GPUs"
+OTHER_MOE = (
+    "Choose another MoE back end: --moe-backend marlin or triton in vLLM, "
+    "--moe-runner-backend marlin or triton in SGLang"
+)
 MAMBA = "Mamba state updates"
 
 

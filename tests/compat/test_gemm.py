@@ -185,6 +185,8 @@ def test_moe_refusals_name_the_engines_flags():
     ):
         with pytest.raises(NotImplementedError, match=r"--moe-backend.*--moe-runner-backend"):
             call(*batch, experts, **options)
+    with pytest.raises(NotImplementedError, match=r"4-bit weights.*--moe-backend"):
+        flashinfer.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(experts.w1, "fp4")
     with pytest.raises(ValueError, match="quant_scales must have 0 tensors here, got 1"):
         call(*batch, experts, [torch.ones(2)])
     experts.w1 = experts.w1.view(torch.long)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import octavo
 
+from .._missing import OTHER_MOE
 from .._skipped_ops import MOE, untuned_if_skipped
 from ..gemm import _output
 from ..tllm_enums import ActivationType
@@ -155,7 +156,4 @@ def _take_scales(
 
 
 def _refuse(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"flashinfer.cutlass_fused_moe: Octavo lacks {what}. Choose another MoE back end: "
-        "--moe-backend marlin or triton in vLLM, --moe-runner-backend marlin or triton in SGLang"
-    )
+    raise NotImplementedError(f"flashinfer.cutlass_fused_moe: Octavo lacks {what}. {OTHER_MOE}")

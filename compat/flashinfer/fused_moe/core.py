@@ -1,6 +1,6 @@
-"""What engines import from here whatever the model. The Blackwell functions are not implemented."""
+"""What engines import from here whatever the model. Only the layer itself is implemented."""
 
-from .._missing import BLACKWELL_MOE, not_implemented
+from .._missing import BLACKWELL_MOE, OTHER_MOE, not_implemented
 from ..tllm_enums import ActivationType as ActivationType
 from ..tllm_enums import RoutingMethodType as RoutingMethodType
 from ._layer import cutlass_fused_moe as cutlass_fused_moe
@@ -17,3 +17,11 @@ trtllm_fp4_block_scale_routed_moe = not_implemented(
     "trtllm_fp4_block_scale_routed_moe", BLACKWELL_MOE
 )
 trtllm_mxint4_block_scale_moe = not_implemented("trtllm_mxint4_block_scale_moe", BLACKWELL_MOE)
+
+# vLLM calls these as it loads 4-bit experts for cutlass_fused_moe, so the refusal must come here.
+interleave_moe_scales_for_sm90_mixed_gemm = not_implemented(
+    "interleave_moe_scales_for_sm90_mixed_gemm", f"4-bit weights. {OTHER_MOE}"
+)
+interleave_moe_weights_for_sm90_mixed_gemm = not_implemented(
+    "interleave_moe_weights_for_sm90_mixed_gemm", f"4-bit weights. {OTHER_MOE}"
+)
