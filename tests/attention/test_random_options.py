@@ -8,6 +8,7 @@ from attention import cases
 from attention.batch import Batch
 from attention.reference import FLOAT8S
 from attention.test_random_shapes import SEEDED, batch_options
+from attention.test_shared_prefixes import share
 
 REQUESTS = st.tuples(
     st.integers(0, 4) | st.integers(0, 70),
@@ -80,3 +81,28 @@ def test_random_options(device, data, form):
     else:
         result = batch.run(batch.planned(**draw_range(draw), **mode), out_dtype, **bounds, **layer)
     result.check(batch.expected(**bounds, **layer))
+
+
+@settings(SEEDED, max_examples=30)
+@given(data=st.data())
+def test_random_shared_prefixes(device, data):
+    """Each request copies the first pages of an earlier one, so prefixes nest in any way."""
+    torch.manual_seed(0)
+    draw = data.draw
+    form = draw(batch_options())
+    form["page_size"] = form["page_size"] or 32
+    form["table"] = draw(st.sampled_from(["dense", "csr", "csr_lens"]))
+    form["heads"] = form["heads"][0] // form["heads"][1], 1
+    form["workers"] = draw(st.sampled_from([1, 8]))
+    requests = st.tuples(st.sampled_from([1, 1, 1, 2, 4, 5, 0, 17]), st.integers(250, 1100))
+    q_lens, kv_lens = zip(*draw(st.lists(requests, min_size=2, max_size=9)), strict=True)
+    batch = Batch(device, q_lens, kv_lens, rows=sum(q_lens) + 1, **form)
+    for request in range(1, len(q_lens)):
+        source = draw(st.integers(0, request - 1))
+        pages = min(kv_lens[request], kv_lens[source]) // batch.page_size
+        share(batch, request, source, (pages - draw(st.integers(0, pages // 2))) * batch.page_size)
+    layer = draw_layer(draw, batch)
+    if draw(st.integers(0, 3)) < 3:  # Most examples keep to the options that allow sharing.
+        layer = {name: layer[name] for name in layer.keys() - {"mask", "alibi_slopes"}}
+    bound = draw(st.sampled_from([None, 17]))
+    batch.verify(draw(st.booleans()), share_prefixes=True, max_query_len=bound, **layer)
