@@ -23,6 +23,8 @@ void start_plan(const Site& site, const CheckedBatch& batch) {
     faults.throw_if_any();
   } else if constexpr (gpu::kBuilt) {
     params.faults = gpu::fault_sink(site.check.op(), site.fault_owner);
+    // Before sm_90 kernels do not overlap, so each must have every SM.
+    params.resources.side_by_side = gpu::facts(site.check.device().index).compute_capability >= 90;
     cuda::plan(params, batch.on_host, site.stream);
   }
 }

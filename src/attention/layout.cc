@@ -43,7 +43,8 @@ Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers, Wo
     : geometry_(geometry_of(spec, work)),
       max_requests_(spec.max_requests),
       num_workers_(num_workers),
-      num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1)
+      num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1) *
+                                                   teams_per_block(geometry_.tile_dim)
                                              : num_workers * kTeamsPerThread),
       may_prefill_(spec.max_query_len == 0 || !geometry_.is_decode(spec.max_query_len)),
       max_prefill_slots_(

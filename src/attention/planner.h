@@ -235,19 +235,14 @@ OCTAVO_HD void cut_decodes(const Crew& crew, const PlanParams& p, const Census& 
     leave_idle(team_before + 1, unit.first_team);
     if (team_after < 0) leave_idle(unit.last_team + 1, p.resources.num_teams);
     for (int team = unit.first_team; team <= unit.last_team; ++team) {
-      Segment segment{request,
-                      index,
-                      u % line.units_per_request() * p.geometry.team_size,
-                      team == unit.first_team ? 0 : line.first_share(unit, team),
-                      team == unit.last_team ? 1 : line.first_share(unit, team + 1),
-                      unit.first_team,
-                      unit.last_team - unit.first_team + 1,
-                      team == team_after ? u + team + 1 : -1,
-                      0,
-                      0};
-      const KeyRange keys = segment_keys(p.geometry, {}, segment);
-      segment.key_begin = keys.begin;
-      segment.key_end = keys.end;
+      const Segment segment{request,
+                            index,
+                            u % line.units_per_request() * p.geometry.team_size,
+                            team == unit.first_team ? 0 : line.first_share(unit, team),
+                            team == unit.last_team ? 1 : line.first_share(unit, team + 1),
+                            unit.first_team,
+                            unit.last_team - unit.first_team + 1,
+                            team == team_after ? u + team + 1 : -1};
       (team == team_before ? p.plan.segments[u + team] : p.plan.first_segments[team]) = segment;
     }
   });
@@ -381,9 +376,12 @@ OCTAVO_HD void cut_work(const Crew& crew, const PlanParams& p, const planning::C
       // reverse.
       const double decode_keys =
           static_cast<double>(census.decode_cost) * kDecodeKeys * p.geometry.num_packs;
-      teams =
-          min_of(static_cast<int>(teams * decode_keys / (decode_keys + unsplit.cost)) + 1, teams);
-      workers = max_of(workers - teams * team_size, 1);
+      const int per_block = teams_per_block(p.geometry.tile_dim);
+      const int most = max_of(teams / per_block, 1);
+      const int blocks =
+          min_of(static_cast<int>(most * decode_keys / (decode_keys + unsplit.cost)) + 1, most);
+      teams = min_of(blocks * per_block, teams);
+      workers = max_of(workers - blocks * team_size, 1);
     }
     num_items = cut_prefills(crew, p, census, choose_chunk(crew, p, census, unsplit, workers));
   }

@@ -30,15 +30,18 @@ struct alignas(16) Segment {
   int first_team;  // The teams [first_team, first_team + parts) share this request and packs.
   int parts;       // 0: the team has no work.
   int next;        // The team's next segment in PlanView::segments, or -1.
-  int key_begin;   // Superseded by segment_keys.
-  int key_end;
 };
 
 // The keys of a segment under the mask in force. May be empty.
 OCTAVO_HD KeyRange segment_keys(const Geometry& geometry, const Mask& mask,
                                 const Segment& segment) {
   const Request& request = segment.request;
-  const KeyRange all = keys_of_tokens(geometry, mask, request, 0, request.q_len - 1);
+  // A short cut that small batches feel on a GPU.
+  const bool sees_all = !mask.is_local() && mask.skips_shared == 0 &&
+                        request.position + request.q_len == request.kv_len &&
+                        geometry.dcp_world.value() == 1;
+  const KeyRange all = sees_all ? KeyRange{0, request.kv_len}
+                                : keys_of_tokens(geometry, mask, request, 0, request.q_len - 1);
   const auto tiles = static_cast<float>(ceil_div<uint32_t>(all.size(), kDecodeKeys));
   const auto cut = [&](float share) {
     return min_of(all.begin + static_cast<int>(share * tiles) * kDecodeKeys, all.end);

@@ -98,7 +98,7 @@ Coverage coverage_of(const Plan& plan) {
     for (const Segment& segment : plan.segments_of(team)) {
       for (int member = 0; member < g.team_size; ++member) {
         coverage.add(segment.request_index, segment.first_pack + member, 0,
-                     {segment.key_begin, segment.key_end});
+                     segment_keys(g, {}, segment));
         if (segment.parts == 1) continue;
         coverage.use_slot(true, decode_slot(g, segment, team - segment.first_team, member),
                           2 * plan.resources().split_teams * g.team_size);
@@ -150,7 +150,7 @@ TEST(Planner, BalancesSkewedDecodes) {
   for (int team = 0; team < plan.resources().num_teams; ++team) {
     int keys = 0;
     for (const Segment& segment : plan.segments_of(team))
-      keys += segment.key_end - segment.key_begin;
+      keys += segment_keys(plan.geometry(), {}, segment).size();
     EXPECT_NEAR(keys, mean, 0.05 * mean);
   }
 }

@@ -8,6 +8,9 @@
 
 namespace octavo::attention::cuda {
 
+// Tells the compiler what it cannot see: that all lanes hold the same value.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
 // Swizzled so that the same 16-byte chunk of 8 neighbouring rows falls into different banks.
 template <int kRowBytes>
 struct Tile {
@@ -22,10 +25,11 @@ struct Tile {
     }
   }
 
-  // The address `rows`, a multiple of 8, and `chunks` further on. `chunks` must share no bit with
-  // the chunk at `address`. For constants this takes few registers, which `at` would not.
+  // The address `rows` and `chunks` further on. They must share no bit with the row and the chunk
+  // at `address`. For constants this takes fewer instructions and registers than `at`.
   static __device__ __forceinline__ uint32_t beyond(uint32_t address, int rows, int chunks) {
-    return (address ^ chunks % 8 << 4) + rows * kPitch + chunks / 8 * 128;
+    const uint32_t offset = at(rows, chunks);
+    return (address ^ offset % 128) + offset / 128 * 128;
   }
 };
 
@@ -37,19 +41,21 @@ struct WarpRows {
 };
 
 // Shares the chunks of kRows rows among a warp, at most kMostLanes lanes to a row:
-// visit(row, chunk, the chunk's global address, whether it is present).
-template <int kRows, int kChunks, int kMostLanes, int kChunkBytes = 16, class Visit>
-__device__ __forceinline__ void for_each_chunk(const WarpRows& rows, const Visit& visit) {
-  constexpr int kLanes = max_of(std::gcd(kChunks, kMostLanes), 32 / kRows);
+// visit(a chunk's address in `tile`, its global address, whether it is present).
+template <int kRows, class Layout, int kMostLanes, int kChunks = Layout::kChunks, class Visit>
+__device__ __forceinline__ void for_each_chunk(uint32_t tile, const WarpRows& rows,
+                                               const Visit& visit) {
+  constexpr int kLanes = std::gcd(kChunks, kMostLanes);
   const int first_row = threadIdx.x % 32 / kLanes;
   const int first_chunk = threadIdx.x % kLanes;
+  const uint32_t first = tile + Layout::at(first_row, first_chunk);
 #pragma unroll
   for (int i = 0; i < kRows; i += 32 / kLanes) {
-    const char* row = shuffle_pointer(rows.own, first_row + i) + kChunkBytes * first_chunk;
+    const char* row = shuffle_pointer(rows.own, first_row + i) + 16 * first_chunk;
 #pragma unroll
     for (int j = 0; j < kChunks; j += kLanes) {
       const uint32_t present = first_chunk + j < rows.width ? rows.present >> first_row : 0;
-      visit(first_row + i, first_chunk + j, row + kChunkBytes * j, (present >> i & 1) != 0);
+      visit(Layout::beyond(first, i, j), row + 16 * j, (present & 1U << i) != 0);
     }
   }
 }

@@ -1,5 +1,5 @@
 // Decode: at most 16 query rows for each KV head, so memory is the limit. One block is one member
-// of a team, and walks the team's segments.
+// of a team, or with narrow heads of two, and walks the team's segments.
 //
 // Pipeline:  a step gives each warp its own few keys. A warp copies them into a private ring with
 //            cp.async, kStages steps ahead and straight on into the next segment, so the main loop
@@ -33,7 +33,8 @@ __device__ __forceinline__ void run_segments(const KernelArgs& args, Smem<Cfg>& 
   int stage = 0;
   int free_stages = Cfg::kStages;
   for (int q_stage = 0;; q_stage = next_stage<Cfg>(q_stage)) {
-    Accumulator<Cfg> acc(args, smem);
+    const Work& work = smem.works[q_stage];
+    Accumulator<Cfg> acc(args, smem, work);
     int step_key = -1;
     int key_end = 0;
     do {
@@ -42,62 +43,65 @@ __device__ __forceinline__ void run_segments(const KernelArgs& args, Smem<Cfg>& 
       for (; free_stages > 0; --free_stages, stage = next_stage<Cfg>(stage))
         loader.load_step(stage);
       free_stages = 1;
-      if (step_key < 0) {
-        __syncthreads();
-        acc.begin(mask, q_stage);
-      }
       ptx::wait_for_copies<Cfg::kStages - 1>();
       if (step_key < 0) {
-        __syncthreads();
+        sync_team<Cfg>();
         acc.load_queries(smem.q[q_stage]);
-        step_key = smem.works[q_stage].keys.begin;
-        key_end = smem.works[q_stage].keys.end;
+        step_key = uniform(work.keys.begin);
+        key_end = uniform(work.keys.end);
+        if (p.general_logits) [[unlikely]] {
+          if (threadIdx.x < kDecodeRows)
+            smem.mask_rows[threadIdx.x] = work.mask_row(p, threadIdx.x);
+          sync_team<Cfg>();
+        }
       }
       __syncwarp();
       const int key = step_key + crew<Cfg>() * Cfg::kKeys;
-      if (key < key_end) acc.add(stage, key);
+      if (key < key_end) acc.add(stage, key, key_end);
       __syncwarp();
       step_key += num_crews<Cfg>() * Cfg::kKeys;
     } while (step_key < key_end);
 
-    const auto [segment, keys] = smem.works[q_stage];
-    const TileRows rows = rows_of(p, segment);
-    const int crews = min(ceil_div<uint32_t>(keys.size(), Cfg::kKeys), num_crews<Cfg>());
-    if (crew<Cfg>() < crews) acc.publish(stage, rows.tokens * p.geometry.pack);
-    finish_segment(p, smem, segment, rows, {stage, crews, acc.scale()});
-    if (segment.next < 0) return;
+    const int crews = min(ceil_div<uint32_t>(work.keys.size(), Cfg::kKeys), num_crews<Cfg>());
+    if (crew<Cfg>() < crews) acc.publish(stage, work.rows.tokens * p.geometry.pack);
+    const bool is_last = work.is_last;
+    finish_segment(p, smem, work, {stage, crews, work.scale});
+    if (is_last) return;
   }
 }
 
 template <class Cfg>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+__global__ void __launch_bounds__(32 * kBlockWarps, 1)
     decode_kernel(const __grid_constant__ KernelArgs args) {
   extern __shared__ __align__(128) char raw_smem[];
   const RunParams& p = args.run;
   warm_cache<Cfg>(p);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  const Segment* first = p.plan.first_segments + team();
-  const int first_word = fetch_word(first);
+  const int first_word = fetch_word(p.plan.first_segments + team<Cfg>());
   const PlanHeader header = *p.plan.header;
   const Mask mask = p.mask_in_force(header);
-  if (first->parts != 0)
-    run_segments(args, *reinterpret_cast<Smem<Cfg>*>(raw_smem), mask, first_word);
   const int warps = blockDim.x / 32;
-  fill_padding(p, header, (team() * gridDim.x + member()) * warps + warp(),
-               gridDim.x * gridDim.y * warps);
+  if (__shfl_sync(~0U, first_word, offsetof(Segment, parts) / 4) != 0) {
+    char* own = raw_smem + (Cfg::kTeams == 1 ? 0 : threadIdx.y * Smem<Cfg>::bytes(warps));
+    run_segments(args, *reinterpret_cast<Smem<Cfg>*>(own), mask, first_word);
+  }
+  fill_padding(p, header, (team<Cfg>() * gridDim.x + member()) * warps + warp(),
+               p.num_teams * gridDim.x * warps);
 }
 
 template <class Cfg>
 void launch(const KernelArgs& args, Stream stream) {
-  static_assert(Smem<Cfg>::bytes(max_of(Cfg::kSlices, 3)) <= gpu::kLeastSmemBytes);
+  constexpr auto bytes = [](int warps) { return Cfg::kTeams * Smem<Cfg>::bytes(warps); };
+  static_assert(bytes(max_of(Cfg::kSlices, 2)) <= gpu::kLeastSmemBytes);
   // Deeper rings measured about 2% slower.
   constexpr int kMostBytesInFlight = 128 * 1024;
   const int room = gpu::facts(gpu::current_device()).max_smem_bytes;
-  int warps = min_of(kMostBytesInFlight / (Cfg::kStages * Cfg::kStepBytes), kMaxWarps);
-  while (Smem<Cfg>::bytes(warps) > room) warps -= Cfg::kSlices;
-  const dim3 blocks(args.run.geometry.team_size, args.run.num_teams);
-  gpu::launch<decode_kernel<Cfg>>({blocks, dim3(32 * warps), Smem<Cfg>::bytes(warps), stream},
+  int warps =
+      min_of(kMostBytesInFlight / (Cfg::kStages * Cfg::kStepBytes), kBlockWarps) / Cfg::kTeams;
+  while (bytes(warps) > room) warps -= Cfg::kSlices;
+  const dim3 blocks(args.run.geometry.team_size, args.run.num_teams / Cfg::kTeams);
+  gpu::launch<decode_kernel<Cfg>>({blocks, dim3(32 * warps, Cfg::kTeams), bytes(warps), stream},
                                   args);
 }
 

@@ -81,8 +81,18 @@ class Loader {
   // Hands the segment and its queries to the main loop.
   __device__ __forceinline__ void load_queries() {
     using QTile = typename Cfg::QTile;
-    if (threadIdx.x == 0) smem_.works[q_stage_] = {segment_, keys_};
-    const TileRows rows = rows_of(p_, segment_);
+    const Request& request = segment_.request;
+    const TileRows rows{request.q_begin, p_.tokens_present(request),
+                        p_.geometry.pack_at(segment_.first_pack + member())};
+    // The last warp is the likeliest to have no keys.
+    if (threadIdx.x == blockDim.x - 1) {
+      Work work{{request, segment_.request_index, 0, rows, mask_, keys_},
+                segment_.first_team,
+                segment_.parts,
+                segment_.next < 0};
+      work.settle_options(p_);
+      smem_.works[q_stage_] = work;
+    }
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < kDecodeRows * QTile::kChunks; i += blockDim.x) {
       const int chunk = i % QTile::kChunks;
@@ -99,11 +109,11 @@ class Loader {
                                                    uint32_t head_dim) {
     const int chunks = head_dim * Cfg::kCacheBytes / 16;
     const uint64_t policy = ptx::evict_first_policy();
-    for_each_chunk<Cfg::kKeys, Layout::kChunks, 16>(
-        {own, present, chunks - slice<Cfg>() * Layout::kChunks},
-        [&](int row, int chunk, const char* from, bool valid) {
-          ptx::copy_async(ptx::smem_address(tile) + Layout::at(row, chunk), from, valid, policy);
-        });
+    for_each_chunk<Cfg::kKeys, Layout, 16>(ptx::smem_address(tile),
+                                           {own, present, chunks - slice<Cfg>() * Layout::kChunks},
+                                           [&](uint32_t to, const char* from, bool valid) {
+                                             ptx::copy_async(to, from, valid, policy);
+                                           });
   }
 
   const RunParams& p_;
@@ -140,8 +150,11 @@ __device__ __forceinline__ Record load_uncached(const Record* from) {
 // the one-call form it is the planner, and the plan found here is the previous layer's or garbage.
 template <class Cfg>
 __device__ __forceinline__ void warm_cache(const RunParams& p) {
-  constexpr int kWarmKeys = 96 * 1024 / (Cfg::kSlices * Cfg::kStepBytes) * Cfg::kKeys;
-  const Segment segment = load_uncached(p.plan.first_segments + team());
+  // Less leaves the memory idle until the first copies start, and more holds them up.
+  constexpr int kWarmBytes = 80 * 1024;
+  constexpr int kWarmKeys =
+      kWarmBytes / (Cfg::kTeams * Cfg::kSlices * Cfg::kStepBytes) * Cfg::kKeys;
+  const Segment segment = load_uncached(p.plan.first_segments + team<Cfg>());
   const KeyRange keys =
       segment_keys(p.geometry, p.mask_in_force(load_uncached(p.plan.header)), segment);
   const uint32_t pack = segment.first_pack + member();
@@ -160,15 +173,15 @@ __device__ __forceinline__ void warm_cache(const RunParams& p) {
     const int32_t id = __ldcg(reinterpret_cast<const int32_t*>(
         p.first_page_id(segment.request, segment.request_index) + page * p.page_id_step));
     if (id < 0 || id >= p.kv.num_pages) return;
-    const auto prefetch = [&](const KvPlane& plane, int head_dim) {
+    const auto prefetch = [&](const KvPlane& plane, int head_dim, int tile_dim) {
       const char* row = plane.row(id, key - page * p.geometry.page_size, kv_head);
-#pragma unroll 1
-      for (int byte = 0; byte < Cfg::kCacheBytes * head_dim; byte += 128) {
-        ptx::prefetch_l2(row + byte);
+#pragma unroll
+      for (int i = 0; i < tile_dim; i += 128 / Cfg::kCacheBytes) {
+        if (i < head_dim) ptx::prefetch_l2(row + i * Cfg::kCacheBytes);
       }
     };
-    prefetch(p.kv.k, p.geometry.head_dim);
-    prefetch(p.kv.v, p.geometry.head_dim_v);
+    prefetch(p.kv.k, p.geometry.head_dim, Cfg::kSlices * Cfg::kDim);
+    prefetch(p.kv.v, p.geometry.head_dim_v, Cfg::kOutDim);
   }
 }
 

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kBlocksPerSm)
     Work& work = smem.works[turn];
     if (threadIdx.x == 0) draw_work(p, work);
     __syncthreads();
-    if (uniform(work.item.splits) == 0) break;
+    if (uniform(work.splits) == 0) break;
     run_item(args, smem, work);
   }
   // Whoever waits for this kernel must find the decode kernel finished too.

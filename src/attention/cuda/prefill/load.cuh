@@ -16,7 +16,7 @@ __device__ __forceinline__ void draw_work(const RunParams& p, Work& work) {
   if (index >= header->num_items) {
     // Every block draws exactly one number too many, so this is the run's last draw.
     if (index == header->num_items + gridDim.x - 1) header->next_item = 0;
-    work.item.splits = 0;
+    work.splits = 0;
     return;
   }
   const Geometry& g = p.geometry;
@@ -31,17 +31,12 @@ __device__ __forceinline__ void draw_work(const RunParams& p, Work& work) {
       !p.keys_exist(request, item.request_index, keys.end)) {
     keys = {};
   }
-  const KeyRange by_all =
-      keys_of_tokens(g, mask, request, item.first_token + rows.tokens - 1, item.first_token);
-  const LogitScale scale = p.general_scale(rows.pack.kv_head);
-  work = {item,
-          rows,
-          mask,
-          keys,
-          p.general_logits ? KeyRange{} : by_all,
-          scale,
-          p.general_logits ? 1 : scale.scale,
+  work = {{request, item.request_index, item.first_token, rows, mask, keys},
+          item.split,
+          item.splits,
+          item.first_slot,
           -1};
+  work.settle_options(p);
 }
 
 // The block shares a tile so that all of a thread's chunks have the same swizzle.
@@ -82,11 +77,7 @@ __device__ __forceinline__ void load_queries(const RunParams& p, Smem<Cfg>& smem
         smem.q, i, row.exists ? work.rows.address(p.q, row) : nullptr, p.geometry.head_dim);
   }
   if (p.general_logits && threadIdx.x < Cfg::kRows) {
-    const PrefillItem& item = work.item;
-    const TileRows::Row row = work.rows.at(p, threadIdx.x);
-    smem.mask_rows[threadIdx.x] =
-        row.exists ? p.mask_row(item.request, item.request_index, item.first_token + row.token)
-                   : MaskRow{};
+    smem.mask_rows[threadIdx.x] = work.mask_row(p, threadIdx.x);
   }
 }
 
@@ -97,12 +88,8 @@ template <class Cfg>
 class Loader {
  public:
   __device__ Loader(const KernelArgs& args, Smem<Cfg>& smem, Work& work, int first_key)
-      : args_(args),
-        p_(args.run),
-        smem_(smem),
-        work_(work),
-        finder_(p_, work.item.request, work.item.request_index, work.keys.end) {
-    finder_.fetch(p_, own_key(first_key), page_id_);
+      : args_(args), p_(args.run), smem_(smem), work_(work) {
+    finder().fetch(p_, own_key(first_key), page_id_);
   }
 
   // For each tile in turn. A block-wide barrier must come before its copies start.
@@ -111,11 +98,11 @@ class Loader {
     const bool of_keys = threadIdx.x < Cfg::kKeys;
     const KvPlane& plane = of_keys ? p_.kv.k : p_.kv.v;
     const int key = own_key(tile_key);
-    const KeyPlace place = finder_.place(p_, key, page_id_);
-    if (key < finder_.key_end() && !place.exists) work_.bad_key = key;
+    const KeyPlace place = finder().place(p_, key, page_id_);
+    if (key < work_.keys.end && !place.exists) work_.bad_key = key;
     (of_keys ? smem_.key_rows : value_rows(tile_key))[threadIdx.x % Cfg::kKeys] =
         place.exists ? place.row(plane, plane.row(0, 0, work_.rows.pack.kv_head)) : nullptr;
-    finder_.fetch(p_, tile_key + Cfg::kKeys + threadIdx.x % Cfg::kKeys, page_id_);
+    finder().fetch(p_, tile_key + Cfg::kKeys + threadIdx.x % Cfg::kKeys, page_id_);
   }
 
   __device__ __forceinline__ void start_keys() const {
@@ -131,17 +118,22 @@ class Loader {
 
   __device__ __forceinline__ void report_bad_page() const {
     if (threadIdx.x == 0 && work_.bad_key >= 0) {
-      p_.place_of(work_.item.request, work_.item.request_index, work_.bad_key);
+      p_.place_of(work_.request, work_.request_index, work_.bad_key);
     }
   }
 
  private:
   using Share = Shares<Cfg>;
 
+  // Made afresh, since the main loop has no registers to keep it in.
+  __device__ __forceinline__ KeyFinder finder() const {
+    return {p_, work_.request, work_.request_index, work_.keys.end};
+  }
+
   // A key before the item's first is as absent as one past its last.
   __device__ __forceinline__ int own_key(int tile_key) const {
     const int key = tile_key + threadIdx.x % Cfg::kKeys;
-    return key < work_.keys.begin ? finder_.key_end() : key;
+    return key < work_.keys.begin ? work_.keys.end : key;
   }
 
   __device__ __forceinline__ const char** value_rows(uint32_t tile_key) const {
@@ -191,7 +183,6 @@ class Loader {
   const RunParams& p_;
   Smem<Cfg>& smem_;
   Work& work_;
-  KeyFinder finder_;
   PageId page_id_;
 };
 

@@ -19,10 +19,11 @@ class Accumulator {
 
   __device__ __forceinline__ void multiply_keys(Scores& scores, int tile_key) {
     // Before the scores exist, while there are registers to spare.
-    const KeyRange unmasked = work_.unmasked;
-    has_options_ =
-        __any_sync(~0U, tile_key < unmasked.begin || tile_key + Cfg::kKeys > unmasked.end);
-    if (has_options_) find_visible(tile_key);
+    const KeyRange plain = work_.plain;
+    has_options_ = __any_sync(~0U, tile_key < plain.begin || tile_key + Cfg::kKeys > plain.end);
+    if (has_options_) {
+      visible_ = work_.visible<Cfg::kKeys, 2 * kBands>(p_, smem_.mask_rows, own_row(), tile_key);
+    }
     const uint32_t q_row =
         ptx::smem_address(smem_.q) + KTile::at(Cfg::first_row() + lane() % 16, lane() / 16);
     const uint32_t k_row =
@@ -48,7 +49,13 @@ class Accumulator {
   }
 
   __device__ __forceinline__ void weigh(Scores& scores, int tile_key, Weights& weights) {
-    if (has_options_) apply_options(scores, tile_key);
+    if (has_options_) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        if (p_.general_logits) work_.make_logits(p_, scores[band], own_row() + 16 * band, tile_key);
+        hide_all_but(scores[band], static_cast<uint32_t>(visible_ >> 32 * band));
+      }
+    }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       float keep[2];
@@ -83,8 +90,7 @@ class Accumulator {
       if (uniform(first_row >= work_.rows.tokens * p_.geometry.pack)) return;
       RowResults<Cfg::kDimV> results(out_[band], softmax_[band], work_.scale);
       const int unit = threadIdx.x / 32 * kBands + band;
-      if (uniform(work_.item.splits) == 1 ||
-          merge_splits(p_, work_.item, unit, first_row, results)) {
+      if (uniform(work_.splits) == 1 || merge_splits(p_, work_, unit, first_row, results)) {
         store_band(first_row, results);
       }
     }
@@ -97,43 +103,14 @@ class Accumulator {
   static constexpr int kBands = Cfg::kBands;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-
-  // These two work from shared memory, so that other steps keep no registers for them.
-  __device__ __forceinline__ void find_visible(int tile_key) {
-    visible_ = 0;
-#pragma unroll 1
-    for (int i = 0; i < 2 * kBands; ++i) {
-      const int row = Cfg::first_row() + lane() / 4 + 8 * i;
-      const KeyRange keys = visible_keys(p_.geometry, work_.mask, work_.item.request,
-                                         work_.item.first_token + p_.by_pack.divide(row));
-      const MaskRow mask_row = p_.general_logits ? smem_.mask_rows[row] : MaskRow{};
-      visible_ |= uint64_t{bits_allowed<Cfg::kKeys>(p_, keys, mask_row, tile_key)} << 16 * i;
-    }
-  }
-
-  __device__ __forceinline__ void apply_options(Scores& scores, int tile_key) const {
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      const auto bias = [&](int half) {
-        const TileRows::Row row =
-            work_.rows.at(p_, Cfg::first_row() + lane() / 4 + 16 * band + 8 * half);
-        return row.exists
-                   ? p_.bias(work_.item.request, work_.item.first_token + row.token, row.head)
-                   : Bias{};
-      };
-      if (p_.general_logits) make_logits(p_, scores[band], work_.general_scale, bias, tile_key);
-      hide_all_but(scores[band], static_cast<uint32_t>(visible_ >> 32 * band));
-    }
-  }
+  static __device__ __forceinline__ int own_row() { return Cfg::first_row() + lane() / 4; }
 
   // Goes through the band's own queries, so that each lane stores 16 bytes of a whole row.
   __device__ __forceinline__ void store_band(int first_row,
                                              const RowResults<Cfg::kDimV>& results) const {
     const TileRows& rows = work_.rows;
     const int first_chunk = Cfg::slice() * Cfg::kDimV / 8;
-    const auto staged = [&](int row, int chunk) {
-      return smem_.q + KTile::at(first_row + row, first_chunk + chunk);
-    };
+    const uint32_t band = ptx::smem_address(smem_.q) + KTile::at(first_row, first_chunk);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane() / 4 + 8 * half;
@@ -145,17 +122,19 @@ class Accumulator {
 #pragma unroll
       for (int chunk = 0; chunk < Cfg::kDimV / 8; ++chunk) {
         const float* pair = results.out + 4 * chunk + 2 * half;
-        reinterpret_cast<uint32_t*>(staged(row, chunk))[lane() % 4] =
+        char* to = smem_.q + KTile::at(first_row + row, first_chunk + chunk);
+        reinterpret_cast<uint32_t*>(to)[lane() % 4] =
             ptx::pack_pair<T>(pair[0] * factor, pair[1] * factor);
       }
     }
     __syncwarp();
     const TileRows::Row own = rows.at(p_, first_row + lane() % 16);
-    for_each_chunk<16, Cfg::kDimV / 8, 8>(
+    for_each_chunk<16, KTile, 8, Cfg::kDimV / 8>(
+        band,
         {rows.address(p_.out, own) + 16 * first_chunk, __ballot_sync(~0U, own.exists),
          p_.geometry.head_dim_v / 8 - first_chunk},
-        [&](int row, int chunk, const char* to, bool valid) {
-          const uint4 value = *reinterpret_cast<const uint4*>(staged(row, chunk));
+        [&](uint32_t from, const char* to, bool valid) {
+          const uint4 value = ptx::load_shared_16(from);
           if (valid) __stcg(reinterpret_cast<uint4*>(const_cast<char*>(to)), value);
         });
   }

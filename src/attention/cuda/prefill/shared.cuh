@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cuda/kernel_args.cuh"
+#include "attention/cuda/scores.cuh"
 #include "attention/cuda/tile.cuh"
 
 namespace octavo::attention::cuda::prefill {
@@ -29,18 +30,11 @@ struct Config {
   }
 };
 
-// Tells the compiler what it cannot see: that all lanes hold the same value.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
 // An item, as the whole block needs it.
-struct Work {
-  PrefillItem item;  // No splits: there is no more work.
-  TileRows rows;
-  Mask mask;
-  KeyRange keys;
-  KeyRange unmasked;  // Every row sees these. May end before it begins.
-  LogitScale general_scale;
-  float scale;
+struct Work : TileWork {
+  int split;
+  int splits;  // 0: there is no more work.
+  int first_slot;
   int bad_key;  // One whose page id is outside the pool, or -1.
 };
 
