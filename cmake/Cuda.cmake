@@ -49,7 +49,7 @@ list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/keep_repo
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-# Files in a folder named sm90 are built for Hopper alone, the others for every architecture.
+# Files in a folder named sm90 are built for Hopper alone, the others for each of `octavo_archs`.
 function(octavo_add_cuda_sources target)
   foreach(source ${ARGN})
     set(archs ${octavo_archs})

@@ -15,3 +15,15 @@ endfunction()
 add_report_test(library_is_clean octavo)
 add_refusal_test(spilling_on_purpose "Registers are spilled")
 add_refusal_test(serialised_on_purpose "Potential Performance Loss")
+
+# One portable kernel of each kind must compile for the architectures that only a release builds.
+list(REMOVE_ITEM OCTAVO_RELEASE_ARCHS ${octavo_archs} 90a)
+if(OCTAVO_RELEASE_ARCHS)
+  set(octavo_archs ${OCTAVO_RELEASE_ARCHS})
+  add_library(other_gpus OBJECT)
+  target_include_directories(other_gpus PRIVATE $<TARGET_PROPERTY:octavo,INCLUDE_DIRECTORIES>)
+  target_compile_definitions(other_gpus PRIVATE OCTAVO_WITH_CUDA=1)
+  octavo_add_cuda_sources(other_gpus ${CMAKE_CURRENT_SOURCE_DIR}/portable_attention.cu
+    ${PROJECT_SOURCE_DIR}/src/mla/cuda/portable.cu ${PROJECT_SOURCE_DIR}/src/gemm/cuda/multiply.cu)
+  add_report_test(other_gpus_are_clean other_gpus)
+endif()

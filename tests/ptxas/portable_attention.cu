@@ -1,0 +1,12 @@
+// The most used of attention's portable kernels, one of each kind.
+#include "attention/cuda/decode/kernel.cuh"
+#include "attention/cuda/prefill/kernel.cuh"
+
+namespace octavo::attention::cuda {
+
+void launch_one_of_each(const KernelArgs& args, Stream stream) {
+  decode::launch<decode::Config<__nv_bfloat16, true, 128, 128>>(args, stream);
+  prefill::launch<prefill::Config<__nv_bfloat16, 128, 128>>(args, stream);
+}
+
+}  // namespace octavo::attention::cuda
