@@ -268,9 +268,16 @@ OCTAVO_HD void check_request(const RunParams& p, int i, const Request& request,
   if (!owns_rows(request, before)) {
     p.faults.report(
         {FaultKind::kQueryOffset, i, request.q_begin, before.num_rows, p.lengths.max_rows});
-  } else if (p.faults.expect(FaultKind::kQueryRows, i, request.q_begin + request.q_len, 0,
-                             p.num_rows)) {
+  } else if (request.q_begin + request.q_len <= p.num_rows) {
     p.keys_exist(request, i, p.faults);
+  } else if (before.num_rows <= p.num_rows) {
+    // The first request that does not fit speaks for the batch.
+    int needed = 0;
+    for (int later = i, count = p.num_requests(); later < count; ++later) {
+      const Request other = p.request(later, Unreported{});
+      needed = max_of(needed, other.q_begin + other.q_len);
+    }
+    p.faults.report({FaultKind::kQueryRows, i, needed, 0, p.num_rows});
   }
 }
 
@@ -282,8 +289,9 @@ OCTAVO_HD bool is_unowned(const RunParams& p, const Census& all, int row) {
   Census before;
   for (int i = 0, count = p.num_requests(); i < count && before.num_rows <= row; ++i) {
     const Request request = p.request(i, Unreported{});
-    before.num_rows = max_of(before.num_rows, request.q_begin + max_of(request.q_len, 0));
-    if (row < before.num_rows) return row < request.q_begin;
+    const int end = request.q_begin + max_of(request.q_len, 0);
+    if (row < end) return row < request.q_begin || !owns_rows(request, before);
+    before.num_rows = max_of(before.num_rows, end);
   }
   return true;
 }
