@@ -85,6 +85,8 @@ class BatchMLAPagedAttentionWrapper:
         self._causal = False
         self._sm_scale = _UNPLANNED_SCALE
         self._mla: octavo.MLA | None = None
+        # That of the planned queries and cache, unless one of them is FP8.
+        self._plain_dtype: torch.dtype | None = None
         # With the capacity of each. Those that were outgrown stay too: a graph may read them.
         self._by_shape: dict[tuple[int, int], tuple[int, octavo.MLA]] = {}
         self._retired: list[octavo.MLA] = []
@@ -148,6 +150,7 @@ class BatchMLAPagedAttentionWrapper:
         self._causal, self._page_size, self._sm_scale = causal, page_size, sm_scale
         self._head_dim_ckv = head_dim_ckv
         self._q_data_type, self._kv_data_type = dtypes
+        self._plain_dtype = dtypes[0] if dtypes[0] == dtypes[1] and dtypes[0].itemsize > 1 else None
 
     def run(
         self,
@@ -171,6 +174,22 @@ class BatchMLAPagedAttentionWrapper:
         kpe_scale: float | None = None,
     ) -> Result:
         """With `kv_len` and a dense `page_table` no plan is needed: each request has one query."""
+        # The usual call goes straight to the library: the frames between cost as much again.
+        if (
+            q_nope.dtype is self._plain_dtype is ckv_cache.dtype
+            and (out is None or out.dtype is self._plain_dtype)
+            and profiler_buffer is kv_len is page_table is o_scale is None
+            and ckv_scale_arr is ckv_scale is kpe_scale is None
+        ):
+            if out is None:
+                out = torch.empty_like(q_nope, memory_format=torch.contiguous_format)
+            if return_lse and lse is None:
+                lse = q_nope.new_empty(q_nope.shape[:-1], dtype=torch.float32)
+            self._mla._native_run(  # type: ignore[union-attr]
+                self._kv_indices_buf, self._causal, q_nope, q_pe, ckv_cache, kpe_cache, None, None,
+                1.0, out, lse, None, None, not return_lse_base_on_e, self._sm_scale, 1.0, None,
+            )  # fmt: skip
+            return (out, lse) if return_lse and lse is not None else out
         if profiler_buffer is not None:
             refuse("profiler_buffer", profiler_buffer)
         q = q_nope, q_pe

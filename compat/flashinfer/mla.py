@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import octavo
+from octavo._native import lib
 
 from ._mla_wrapper import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
 from ._options import Result, Scale, as_bytes, per_head, refuse
@@ -72,7 +73,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
             )
     elif cp_world != 1 or cp_rank != 0 or causal_seqlens_kv_global is not None:
         raise ValueError("cp_world, cp_rank and causal_seqlens_kv_global need enable_dcp=True")
-    if not query.is_contiguous() and len(shape) == 4 and shape[1] > 1:
+    if len(shape) == 4 and shape[1] > 1 and not query.is_contiguous():
         query = query.flatten(0, 1).view(shape)  # Copies only if the rows are not evenly spaced.
     if return_lse and lse is None:
         lse = query.new_empty((shape[:-2].numel(), shape[-2]), dtype=torch.float32)
@@ -101,6 +102,16 @@ def trtllm_batch_decode_with_kv_cache_mla(
         )
     if sparse_mla_top_k_lens is not None:
         raise ValueError("sparse_mla_top_k_lens needs a positive sparse_mla_top_k")
+    if query.itemsize > 1 and (out is None or out.itemsize > 1):
+        # Without FP8 to convert, straight to the library: the frames between cost as much again.
+        if out is None:
+            out = query.new_empty(*tuple(shape)[:-1], _LATENT)
+        lib.mla_attend(
+            query, None, kv_cache, None, None, None, 1.0, out, lse, None, None, lse_base2,
+            bmm1_scale, bmm2_scale, sinks, as_bytes(workspace_buffer), cum_seq_lens_q, seq_lens,
+            block_tables, None, None, True, causal_seqlens_kv_global, cp_world, cp_rank,
+        )  # fmt: skip
+        return (out, lse) if return_lse and lse is not None else out
     return octavo.mla_attend(
         query,
         kv_cache,

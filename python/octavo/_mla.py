@@ -11,7 +11,7 @@ from torch import Tensor
 from ._attention_options import Scale
 from ._mla_cache import Parts
 from ._mla_options import AttendOptions, RunOptions, SparseOptions, layer_arguments
-from ._native import converted, lib
+from ._native import bound, converted, lib
 from ._plans import Planned, gpu_index, new_bytes, refuse_capture, upload_table
 
 if TYPE_CHECKING:
@@ -46,7 +46,10 @@ class MLA(Planned):
         lib.mla_create(self._record, *spec)
         # Zeros are an empty plan, which a run finds if the first real one has only been captured.
         self._state = converted(new_bytes(lib.mla_state_bytes(*spec), self._device).zero_())
-        self._scratch = _new_scratch(self._device) if scratch is None else scratch
+        if scratch is None:
+            scratch = _new_scratch(self._device)
+        # The flashinfer wrapper calls it directly.
+        self._native_run = bound("mla_run", self._record, self._state, scratch)
 
     def plan(
         self,
@@ -148,10 +151,20 @@ class MLA(Planned):
                 # The next plan frees the copy, which a graph would go on reading.
                 refuse_capture("MLA.run")
         result, layer = layer_arguments(
-            *("MLA.run", q, kv_cache, kv_scale, k_rope_scale, out, lse, return_lse),
-            *(lse_base2, scale, out_scale, sinks),
+            "MLA.run",
+            q,
+            kv_cache,
+            kv_scale,
+            k_rope_scale,
+            out,
+            lse,
+            return_lse,
+            lse_base2,
+            scale,
+            out_scale,
+            sinks,
         )
-        lib.mla_run(*layer, self._record, self._state, self._scratch, page_table, causal)
+        self._native_run(page_table, causal, *layer)
         return result
 
 
@@ -227,8 +240,18 @@ def mla_attend(
     the rows of `q` equally.
     """
     result, layer = layer_arguments(
-        *("mla_attend", q, kv_cache, kv_scale, k_rope_scale, out, lse, return_lse),
-        *(lse_base2, scale, out_scale, sinks),
+        "mla_attend",
+        q,
+        kv_cache,
+        kv_scale,
+        k_rope_scale,
+        out,
+        lse,
+        return_lse,
+        lse_base2,
+        scale,
+        out_scale,
+        sinks,
     )
     if getattr(page_table, "is_cpu", False) and layer[0].is_cuda:
         page_table = upload_table("mla_attend", page_table, layer[0].device)
@@ -310,8 +333,18 @@ def mla_attend_sparse(
             for each of equal runs of rows, such as a request's queries.
     """
     result, layer = layer_arguments(
-        *("mla_attend_sparse", q, kv_cache, kv_scale, k_rope_scale, out, lse, return_lse),
-        *(lse_base2, scale, out_scale, sinks),
+        "mla_attend_sparse",
+        q,
+        kv_cache,
+        kv_scale,
+        k_rope_scale,
+        out,
+        lse,
+        return_lse,
+        lse_base2,
+        scale,
+        out_scale,
+        sinks,
     )
     if scratch is None:
         scratch = _new_scratch(layer[0].device)

@@ -13,7 +13,6 @@ from ._mla_cache import Parts, cache_parts
 from ._plans import new_lse
 
 _LATENT = 512
-_FP8 = frozenset((torch.float8_e4m3fn, torch.float8_e5m2))
 
 
 class LayerOptions(TypedDict, total=False):
@@ -55,30 +54,53 @@ def layer_arguments(
     out: Tensor | None,
     lse: Tensor | None,
     return_lse: bool,
-    *options: object,
+    lse_base2: bool,
+    scale: Scale,
+    out_scale: Scale,
+    sinks: Tensor | None,
 ) -> tuple[Tensor | tuple[Tensor, Tensor], tuple[Any, ...]]:
-    """Allocates what is missing. Returns the call's result, and its leading arguments."""
-    q_rope = None
-    if type(q) is tuple or not isinstance(q, Tensor):
-        if not isinstance(q, (tuple, list)) or len(q) != 2:
-            raise TypeError(f"{op}: q must be a tensor or a pair of them, got {type(q).__name__}")
-        q, q_rope = as_tensor(op, "q", q[0]), q[1]
-    latent, rope, scales = cache_parts(op, kv_cache)
-    dtype = q.dtype
-    wide_q = wide_out = None
-    if dtype in _FP8:
-        dtype = _wide_dtype(out, latent, rope)
+    """Allocates what is missing. Returns the call's result, and its arguments for one layer."""
+    q_rope = rope = scales = wide_q = wide_out = None
+    if type(q) is not Tensor:
+        q, q_rope = _query_parts(op, q)
+    if type(kv_cache) is not Tensor:
+        kv_cache, rope, scales = cache_parts(op, kv_cache)
+    dtype = None
+    if q.itemsize == 1:
+        dtype = _wide_dtype(out, kv_cache, rope)
         width = q.shape[-1] + (0 if q_rope is None else as_tensor(op, "q", q_rope).shape[-1])
         wide_q = q.new_empty((*q.shape[:-1], width), dtype=dtype)
     if out is None:
-        out = q.new_empty((*q.shape[:-1], _LATENT), dtype=dtype)
-    elif getattr(out, "dtype", None) in _FP8:
-        wide_out = out.new_empty(out.shape, dtype=dtype)
+        out = q.new_empty(*tuple(q.shape)[:-1], _LATENT, dtype=dtype)
+    elif getattr(out, "itemsize", 0) == 1:
+        wide_out = out.new_empty(out.shape, dtype=dtype or q.dtype)
     if return_lse and lse is None:
         lse = new_lse(op, q)
-    result = (out, lse) if return_lse and lse is not None else out
-    inputs = q, q_rope, latent, rope, scales, kv_scale, k_rope_scale
-    return result, (*inputs, out, lse, wide_q, wide_out, *options)
+    return (out, lse) if return_lse and lse is not None else out, (
+        q,
+        q_rope,
+        kv_cache,
+        rope,
+        scales,
+        kv_scale,
+        k_rope_scale,
+        out,
+        lse,
+        wide_q,
+        wide_out,
+        lse_base2,
+        scale,
+        out_scale,
+        sinks,
+    )
+
+
+def _query_parts(op: str, q: Parts) -> tuple[Tensor, Tensor | None]:
+    if type(q) is not tuple and isinstance(q, Tensor):
+        return q, None
+    if not isinstance(q, (tuple, list)) or len(q) != 2:
+        raise TypeError(f"{op}: q must be a tensor or a pair of them, got {type(q).__name__}")
+    return as_tensor(op, "q", q[0]), q[1]
 
 
 def _wide_dtype(*tensors: Tensor | None) -> torch.dtype:

@@ -36,7 +36,7 @@ _WRITTEN: dict[str, tuple[int, ...]] = {
     "mla_attend": (7, 8, 9, 10),
     "mla_attend_sparse": (7, 8, 9, 10),
     "mla_plan": (0, 1),
-    "mla_run": (7, 8, 9, 10),
+    "mla_run": (12, 13, 14, 15),
     "pack_bits": (1,),
     "quantize_fp8": (1, 2),
     "rms_norm": (1, 4),

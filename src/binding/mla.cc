@@ -68,12 +68,12 @@ OCTAVO_BIND(mla_plan, "MLA.plan") {
 }
 
 OCTAVO_BIND(mla_run, "MLA.run") {
-  const MlaArgs args = read_args(call);
   const Mla& mla = Record::read(call, "MLA.run");
   const Tensor state = call.tensor("state");
   const Tensor scratch = call.tensor("scratch");
   const Tensor page_table = call.tensor("page_table");
   const auto causal = call.skip_none() ? std::nullopt : std::optional(call.flag("causal"));
+  const MlaArgs args = read_args(call);
   mla.run(state, scratch, args, page_table, causal, call.stream());
 }
 
