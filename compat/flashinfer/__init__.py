@@ -25,6 +25,7 @@ from .decode import (
 )
 from .decode import fast_decode_plan as fast_decode_plan
 from .decode import single_decode_with_kv_cache as single_decode_with_kv_cache
+from .fp4_quantization import block_scale_interleave as block_scale_interleave
 from .fp4_quantization import fp4_quantize as fp4_quantize
 from .fp4_quantization import mxfp8_quantize as mxfp8_quantize
 from .fp4_quantization import nvfp4_block_scale_interleave as nvfp4_block_scale_interleave
@@ -35,6 +36,7 @@ from .fp4_quantization import shuffle_matrix_a as shuffle_matrix_a
 from .fp4_quantization import shuffle_matrix_sf_a as shuffle_matrix_sf_a
 from .fused_moe import cutlass_fused_moe as cutlass_fused_moe
 from .fused_moe import trtllm_fp4_block_scale_moe as trtllm_fp4_block_scale_moe
+from .fused_moe import trtllm_fp4_block_scale_routed_moe as trtllm_fp4_block_scale_routed_moe
 from .gemm import SegmentGEMMWrapper as SegmentGEMMWrapper
 from .gemm import bmm_fp8 as bmm_fp8
 from .mla import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
@@ -85,6 +87,8 @@ from .sampling import top_p_renorm_probs as top_p_renorm_probs
 from .sampling import top_p_sampling_from_probs as top_p_sampling_from_probs
 from .sparse import BlockSparseAttentionWrapper as BlockSparseAttentionWrapper
 from .sparse import VariableBlockSparseAttentionWrapper as VariableBlockSparseAttentionWrapper
+from .tllm_enums import ActivationType as ActivationType
+from .tllm_enums import RoutingMethodType as RoutingMethodType
 from .topk import TopKTieBreak as TopKTieBreak
 from .topk import top_k as top_k
 from .topk import top_k_page_table_transform as top_k_page_table_transform

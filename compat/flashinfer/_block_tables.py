@@ -125,6 +125,8 @@ def trtllm_batch_decode_with_kv_cache(
     multi_ctas_kv_counter_buffer: Tensor | None = None,
     enable_block_sparse_attention: bool = False,
     bf16q_fp8kv_transform_mode: str | None = None,
+    *,
+    sparse_top_k: int = 0,
 ) -> Result:
     """Causal unless there is a draft `mask`. `bmm2_scale` holds `o_scale` already."""
     if not uses_shared_paged_kv_idx:
@@ -135,6 +137,7 @@ def trtllm_batch_decode_with_kv_cache(
         skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
         kv_cache_sf=kv_cache_sf,
         enable_block_sparse_attention=enable_block_sparse_attention,
+        sparse_top_k=sparse_top_k or None,
     )
     q_len = q_len_per_req if cum_seq_lens_q is None else max_q_len or q_len_per_req
     return _attend(

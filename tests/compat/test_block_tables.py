@@ -171,6 +171,7 @@ def test_cudnn(device, form):
         {"enable_block_sparse_attention": True},
         {"skip_softmax_threshold_scale_factor": 0.1},
         {"kv_cache_sf": (torch.ones(1), torch.ones(1))},
+        {"sparse_top_k": 64},
         {"o_sf_scale": 2.0},
         {"out_dtype": "nvfp4"},
         {"out": flashinfer.utils.FP4Tensor(torch.ones(1), torch.ones(1))},
