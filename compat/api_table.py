@@ -78,6 +78,7 @@ OTHER_MODULES = """artifacts cute_dsl fi_trace gdn_decode gdn_prefill green_ctx 
 _ATTENTION = "[(more)](flashinfer.md#how-attention-differs)"
 _OTHER = "[(more)](flashinfer.md#how-the-other-attention-names-differ)"
 _PAGES = "[(more)](flashinfer.md#how-page-and-cascade-differ)"
+_PRODUCTS = "[(more)](gemm-and-moe.md#the-flashinfer-names)"
 # How a name differs. The first pattern that matches counts.
 NOTES = {
     "*RangesWrapper": f"Runs under a custom mask, and has no graph mode {_OTHER}",
@@ -101,10 +102,11 @@ NOTES = {
     "softmax": "A temperature of 0 is greedy [(more)](sampling.md#the-flashinfer-names)",
     "*rope_quantize*": "Up to four launches [(more)](layers.md#the-flashinfer-names)",
     "*with_cos_sin*": "A bad position is a fault [(more)](layers.md#the-flashinfer-names)",
-    "cutlass_fused_moe": "No FP4, MXFP8 or minimum-latency mode",
-    "gemm_fp8_nt_groupwise": "Only scales for blocks of 128",
-    "AutoTuner": "Tunes Octavo's kernels, in a file format of its own",
-    "autotune": "Tunes Octavo's kernels, in a file format of its own",
+    "cutlass_fused_moe": f"No FP4, MXFP8 or minimum-latency mode {_PRODUCTS}",
+    "fp8_blockscale_*": f"Does not quantise two bfloat16 operands {_PRODUCTS}",
+    "gemm_fp8_nt_groupwise": f"Only blocks of 1 or 128 {_PRODUCTS}",
+    "AutoTuner": "Has its own file format [(more)](tuning.md#the-flashinfer-names)",
+    "autotune": "Has its own file format [(more)](tuning.md#the-flashinfer-names)",
     "CommBackend": "An empty base class",
     "FP4Tensor": "No function accepts one",
     "check_cuda_arch": "Does nothing",

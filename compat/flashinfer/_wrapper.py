@@ -265,10 +265,9 @@ class Wrapper:
             ),
             **overrides,
         }
-        result: Result
         # SGLang plans for a model's most heads, and runs layers that have fewer.
         if self._follows_buffers or (q.ndim == 3 and q.shape[1] < self._num_qo_heads):
-            result = octavo.attend(
+            result: Result = octavo.attend(
                 q,
                 kv_cache,
                 max_query_len=self._shape[5],
@@ -278,6 +277,5 @@ class Wrapper:
                 **self._buffered_batch(len(q)),
                 **options,
             )
-        else:
-            result = self._attention.run(q, kv_cache, **options)
-        return result
+            return result
+        return self._attention.run(q, kv_cache, **options)  # type: ignore[no-any-return]

@@ -152,11 +152,12 @@ class BatchPrefillWithCausalBidirectionalRangesWrapper(BatchPrefillWithPagedKVCa
             custom_mask=options.get("custom_mask"),
             packed_custom_mask=options.get("packed_custom_mask"),
         )
-        types = dict(zip(("q_data_type", "kv_data_type", "o_data_type"), self._types, strict=True))
+        for name, dtype in zip(("q", "kv", "o"), self._types, strict=True):
+            options[f"{name}_data_type"] = options.get(f"{name}_data_type") or dtype
         super().plan(
             *(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len),
             *(num_qo_heads, num_kv_heads, head_dim_qk, page_size),
-            **types | options,
+            **options,
         )
         kv_lens = octavo.kv_lengths(paged_kv_indptr.cpu(), paged_kv_last_page_len.cpu(), page_size)
         self._lens = qo_indptr.diff().tolist(), kv_lens.tolist()

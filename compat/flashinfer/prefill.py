@@ -239,11 +239,12 @@ class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
             use_fp16_softmax=use_fp16_softmax,
             uses_spcompress=uses_spcompress,
         )
+        options: dict[str, Any] = {"sinks": sinks, **self._extra_options(args)}
         return self._run(
             *(q, paged_kv_cache, q_scale, k_scale, v_scale, out, lse, return_lse),
             window_left,
             lse_base2=_in_base2(lse_base, lse_layout),
-            **{"sinks": sinks} | self._extra_options(args),
+            **options,
         )
 
     def forward(
