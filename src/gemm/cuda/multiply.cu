@@ -9,6 +9,7 @@
 // Epilogue: sums pass through shared memory, so that a warp finishes one whole row at a time.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
+#include "core/cuda/warp_scan.cuh"
 #include "core/gpu_switch.h"
 #include "gemm/backends.h"
 #include "gemm/epilogue.h"
@@ -86,12 +87,7 @@ __device__ __forceinline__ Group find_tile(const Params& p, int index, bool& exi
   for (int first = 0; p.offsets.present && g < 0 && first < p.num_groups; first += kLanes) {
     const Group mine = first + lane < p.num_groups ? group_of(p, first + lane, false) : Group{};
     const int tiles = ceil_div(mine.end - mine.begin, kRows);
-    int through = tiles;
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) {
-      const int earlier = __shfl_up_sync(~0U, through, step);
-      if (lane >= step) through += earlier;
-    }
+    const int through = gpu::sum_through_lane(tiles);
     const int passed = __popc(__ballot_sync(~0U, through <= index));
     if (passed < kLanes) g = first + passed;
     index -= __reduce_add_sync(~0U, lane < passed ? tiles : 0);

@@ -1,6 +1,7 @@
 // The kernels that may come before a product: the FP8 quantiser, and offsets from lengths.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
+#include "core/cuda/warp_scan.cuh"
 #include "gemm/backends.h"
 
 namespace octavo::gemm {
@@ -112,12 +113,8 @@ __global__ void __launch_bounds__(gpu::kWarpThreads)
   for (int first = 0; first < groups; first += gpu::kWarpThreads) {
     const int group = first + lane;
     const int64_t length = group < groups ? p.lengths[group] : 0;
-    int end = length < 0 || length > p.rows ? p.rows + 1 : static_cast<int>(length);
-#pragma unroll
-    for (int step = 1; step < gpu::kWarpThreads; step *= 2) {
-      const int before = __shfl_up_sync(~0U, end, step);
-      if (lane >= step) end += before;
-    }
+    const int end = gpu::sum_through_lane(length < 0 || length > p.rows ? p.rows + 1
+                                                                        : static_cast<int>(length));
     const int total = offset + __shfl_sync(~0U, end, gpu::kWarpThreads - 1);
     if (total <= p.rows) {
       if (group < groups) p.offsets[group + 1] = offset + end;

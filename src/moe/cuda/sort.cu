@@ -6,6 +6,7 @@
 //         threads hold consecutive runs of pairs, and one scan of their counts places them.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
+#include "core/cuda/warp_scan.cuh"
 #include "moe/params.h"
 
 namespace octavo::moe {
@@ -62,19 +63,14 @@ __device__ __forceinline__ Counts count_in_block(int count, int extra) {
   __shared__ int2 of_warp[kLanes];
   const int lane = threadIdx.x % kLanes;
   const int warp = threadIdx.x / kLanes;
-  int through = count;
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const int earlier = __shfl_up_sync(~0U, through, step);
-    if (lane >= step) through += earlier;
-  }
+  const int through = gpu::sum_through_lane(count);
   extra = __reduce_add_sync(~0U, extra);
   if (lane == kLanes - 1) of_warp[warp] = {through, extra};
   __syncthreads();
   const int2 other = lane < blockDim.x / kLanes ? of_warp[lane] : int2{};
   __syncthreads();
-  return {through - count + __reduce_add_sync(~0U, lane < warp ? other.x : 0),
-          __reduce_add_sync(~0U, other.x), __reduce_add_sync(~0U, other.y)};
+  const auto sum = [](int value) { return static_cast<int>(__reduce_add_sync(~0U, value)); };
+  return {through - count + sum(lane < warp ? other.x : 0), sum(other.x), sum(other.y)};
 }
 
 template <class Id, bool kDense>
