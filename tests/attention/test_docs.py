@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+PAGES = ("attention", "attention-options", "attention-patterns", "flashinfer")
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/flashinfer.md"])
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_samples(device, page, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
     text = (Path(__file__).parents[2] / page).read_text()

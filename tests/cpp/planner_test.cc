@@ -19,7 +19,7 @@ constexpr int kSms = 132;
 class Plan {
  public:
   Plan(int qo_heads, int kv_heads, const std::vector<int32_t>& qo_indptr,
-       const std::vector<int32_t>& kv_lens, size_t scratch_bytes = size_t{1} << 30)
+       const std::vector<int32_t>& kv_lens, size_t scratch_bytes = size_t{1} << 30, Mask mask = {1})
       : layout_({qo_heads, kv_heads, 128, 16, static_cast<int>(kv_lens.size())}, DeviceType::kCuda,
                 kSms),
         state_(layout_.state_bytes(), '\x7f'),
@@ -28,7 +28,7 @@ class Plan {
                 {},
                 layout_.view(state_.data()),
                 {&faults_, "plan"},
-                {1}} {
+                mask} {
     batch::Lengths& lengths = params_.lengths;
     lengths.num_requests = static_cast<int>(kv_lens.size());
     lengths.qo_indptr = {qo_indptr.data(), lengths.num_requests + 1, 1, false, true};
@@ -69,14 +69,18 @@ std::vector<int32_t> offsets(const std::vector<int32_t>& lengths) {
   return indptr;
 }
 
-// The keys covered so far, for each request, pack and first token. Parts must come in order.
+// The range of keys covered so far, for each request, pack and first token. Parts must come in
+// order.
 class Coverage {
  public:
+  using Ranges = std::map<std::tuple<int, int, int>, std::pair<int, int>>;
+
   void add(int request, int pack, int token, KeyRange keys) {
-    int& covered = covered_[{request, pack, token}];
-    if (keys.end <= keys.begin) return;
-    EXPECT_EQ(keys.begin, covered);
-    covered = keys.end;
+    auto& [begin, end] = covered_[{request, pack, token}];
+    if (keys.size() == 0) return;
+    if (end == 0) begin = end = keys.begin;
+    EXPECT_EQ(keys.begin, end);
+    end = keys.end;
   }
 
   void use_slot(bool decode, int slot, int limit) {
@@ -84,21 +88,21 @@ class Coverage {
     EXPECT_TRUE(slots_.insert({decode, slot}).second);
   }
 
-  const std::map<std::tuple<int, int, int>, int>& covered() const { return covered_; }
+  const Ranges& covered() const { return covered_; }
 
  private:
-  std::map<std::tuple<int, int, int>, int> covered_;
+  Ranges covered_;
   std::set<std::pair<bool, int>> slots_;
 };
 
-Coverage coverage_of(const Plan& plan) {
+Coverage coverage_of(const Plan& plan, Mask mask = {}) {
   const Geometry& g = plan.geometry();
   Coverage coverage;
   for (int team = 0; team < plan.resources().num_teams; ++team) {
     for (const Segment& segment : plan.segments_of(team)) {
       for (int member = 0; member < g.team_size; ++member) {
         coverage.add(segment.request_index, segment.first_pack + member, 0,
-                     segment_keys(g, {}, segment));
+                     segment_keys(g, mask, segment));
         if (segment.parts == 1) continue;
         coverage.use_slot(true, decode_slot(g, segment, team - segment.first_team, member),
                           2 * plan.resources().split_teams * g.team_size);
@@ -108,14 +112,21 @@ Coverage coverage_of(const Plan& plan) {
   for (int i = 0; i < plan.view().header->num_items; ++i) {
     const PrefillItem item = plan.item(i);
     coverage.add(item.request_index, item.pack_index, item.first_token,
-                 prefill_keys(g, item, false));
+                 prefill_keys(g, mask, item));
     if (item.splits > 1)
       coverage.use_slot(false, item.first_slot + item.split, plan.resources().prefill_slots);
   }
   return coverage;
 }
 
-TEST(Planner, CoversEveryKeyOnceWithinItsScratch) {
+// The keys of a tile of queries under a causal window, or {0, 0} if there are none.
+std::pair<int, int> window_of(int q_len, int kv_len, int token, int tile_tokens, int window_left) {
+  const int begin = std::max(kv_len - q_len + token - window_left, 0);
+  const int end = kv_len - q_len + std::min(token + tile_tokens, q_len);
+  return end > begin ? std::pair(begin, end) : std::pair(0, 0);
+}
+
+TEST(Planner, CoversEveryKeyOnceWithinItsScratchUnderAnyWindow) {
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases must repeat.
   const auto up_to = [&](int bits) {
     return static_cast<int>(random() % (1U << random() % (bits + 1)));
@@ -127,37 +138,47 @@ TEST(Planner, CoversEveryKeyOnceWithinItsScratch) {
     std::vector<int32_t> kv_lens(q_lens.size());
     for (int32_t& length : q_lens) length = trial % 2 == 0 ? 1 : up_to(9);
     for (int32_t& length : kv_lens) length = up_to(17);
-    const Plan plan(qo_heads, kv_heads, offsets(q_lens), kv_lens,
-                    size_t{1} << (15 + random() % 12));
+    const auto any_window = [&] { return Mask{1, random() % 2 == 0 ? kNoWindow : up_to(16)}; };
+    const size_t scratch_bytes = size_t{1} << (15 + random() % 12);
+    const Plan plan(qo_heads, kv_heads, offsets(q_lens), kv_lens, scratch_bytes, any_window());
+    const Mask in_force = any_window();
+    const int tile_tokens = plan.geometry().tile_tokens;
 
-    std::map<std::tuple<int, int, int>, int> wanted;
+    Coverage::Ranges wanted;
     for (int i = 0; i < static_cast<int>(q_lens.size()); ++i) {
       for (int pack = 0; pack < plan.geometry().num_packs; ++pack) {
-        for (int token = 0; token < q_lens[i]; token += plan.geometry().tile_tokens) {
-          wanted[{i, pack, token}] = kv_lens[i];
+        for (int token = 0; token < q_lens[i]; token += tile_tokens) {
+          wanted[{i, pack, token}] =
+              window_of(q_lens[i], kv_lens[i], token, tile_tokens, in_force.window_left);
         }
       }
     }
-    ASSERT_EQ(coverage_of(plan).covered(), wanted) << "trial " << trial;
+    ASSERT_EQ(coverage_of(plan, in_force).covered(), wanted) << "trial " << trial;
   }
 }
 
-TEST(Planner, BalancesSkewedDecodes) {
+TEST(Planner, BalancesSkewedDecodesWithinTheirWindow) {
   std::vector<int32_t> kv_lens(64, 2048);
   kv_lens[5] = 100000;
-  const Plan plan(32, 8, offsets(std::vector<int32_t>(64, 1)), kv_lens);
-  const double mean = (63 * 2048.0 + 100000) / plan.resources().num_teams;
-  for (int team = 0; team < plan.resources().num_teams; ++team) {
-    int keys = 0;
-    for (const Segment& segment : plan.segments_of(team))
-      keys += segment_keys(plan.geometry(), {}, segment).size();
-    EXPECT_NEAR(keys, mean, 0.05 * mean);
+  for (const int window_left : {kNoWindow, 19999}) {
+    const Mask mask{1, window_left};
+    const Plan plan(32, 8, offsets(std::vector<int32_t>(64, 1)), kv_lens, size_t{1} << 30, mask);
+    const double mean =
+        (63 * 2048.0 + std::min(100000, window_left + 1)) / plan.resources().num_teams;
+    for (int team = 0; team < plan.resources().num_teams; ++team) {
+      int keys = 0;
+      for (const Segment& segment : plan.segments_of(team)) {
+        keys += segment_keys(plan.geometry(), mask, segment).size();
+      }
+      EXPECT_NEAR(keys, mean, 0.05 * mean);
+    }
   }
 }
 
 TEST(Planner, SplitsAPrefillOnlyWhenWorkersWouldIdle) {
   EXPECT_EQ(Plan(32, 8, {0, 128}, {16384}).view().header->num_items, 128);
   EXPECT_EQ(Plan(32, 8, {0, 4096}, {4096}).item(0).splits, 1);
+  EXPECT_EQ(Plan(32, 8, {0, 128}, {16384}, size_t{1} << 30, {1, 127}).item(0).splits, 1);
 }
 
 TEST(Planner, StartsWithTheLongestPrefill) {
@@ -183,9 +204,9 @@ TEST(Planner, DropsOnlyTheRequestsWithBadLengths) {
   EXPECT_NE(plan.view().header->has_gaps, 0);
   const Coverage coverage = coverage_of(plan);
   EXPECT_EQ(coverage.covered().size(), 3U * 8);
-  EXPECT_EQ(coverage.covered().at({0, 0, 0}), 10);
-  EXPECT_EQ(coverage.covered().at({3, 0, 0}), 0);
-  EXPECT_EQ(coverage.covered().at({4, 0, 0}), 10);
+  EXPECT_EQ(coverage.covered().at({0, 0, 0}).second, 10);
+  EXPECT_EQ(coverage.covered().at({3, 0, 0}).second, 0);
+  EXPECT_EQ(coverage.covered().at({4, 0, 0}).second, 10);
 }
 
 }  // namespace
