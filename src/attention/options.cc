@@ -60,7 +60,8 @@ void check_scales(const Checker& check, const AttentionArgs& args, RunParams& p)
   check_finite(check, "out_scale", p.out_scale);
 
   const auto values = [&](const char* name, const AttentionScale& given) {
-    p.has_head_values |= given.tensor.present();
+    if (!given.tensor.present()) return HeadValues{};
+    p.has_head_values = true;
     return head_values(check, name, given.tensor, p.kv.num_heads, true);
   };
   if (args.scale) p.logit_scales[0] = values("scale", *args.scale);

@@ -26,24 +26,24 @@ Attention read_attention(Call& call) {
 
 // Fills in all but the rows of the requests.
 void read_keys(Call& call, AttentionBatch& batch) {
-  batch.kv_lens = call.tensor("kv_lens");
-  batch.page_table = call.tensor("page_table");
-  batch.kv_indptr = call.tensor("kv_indptr");
-  batch.last_page_lens = call.tensor("last_page_lens");
+  call.tensor("kv_lens", batch.kv_lens);
+  call.tensor("page_table", batch.page_table);
+  call.tensor("kv_indptr", batch.kv_indptr);
+  call.tensor("last_page_lens", batch.last_page_lens);
   batch.causal = call.flag("causal");
   if (!call.skip_none()) batch.window_left = call.int32("window_left");
   if (!call.skip_none()) batch.chunk_size = call.int32("chunk_size");
-  batch.global_kv_lens = call.tensor("global_kv_lens");
+  call.tensor("global_kv_lens", batch.global_kv_lens);
 }
 
 // A run may leave out all the arguments after v_scale, which most have no use for.
 void read_args(Call& call, AttentionArgs& args) {
   args.kv.layout = call.flag("layout") ? KvLayout::kHND : KvLayout::kNHD;
-  args.q = call.tensor("q");
-  args.kv.k = call.tensor("k");
-  args.kv.v = call.tensor("v");
-  args.page_table = call.tensor("page_table");
-  args.out = call.tensor("out");
+  call.tensor("q", args.q);
+  call.tensor("k", args.kv.k);
+  call.tensor("v", args.kv.v);
+  call.tensor("page_table", args.page_table);
+  call.tensor("out", args.out);
   if (!call.skip_none()) args.causal = call.flag("causal");
   if (!call.skip_none()) args.window_left = call.int32("window_left");
   if (!call.skip_none()) args.soft_cap = static_cast<float>(call.real("soft_cap"));
@@ -52,15 +52,15 @@ void read_args(Call& call, AttentionArgs& args) {
   if (!call.skip_none()) args.v_scale = read_scale(call, "v_scale");
   if (!call.has_more()) return;
   if (!call.skip_none()) args.out_scale = read_scale(call, "out_scale");
-  args.lse = call.tensor("lse");
+  call.tensor("lse", args.lse);
   args.lse_base2 = call.flag("lse_base2");
   if (!call.skip_none()) args.chunk_size = call.int32("chunk_size");
-  args.sinks = call.tensor("sinks");
-  args.alibi_slopes = call.tensor("alibi_slopes");
-  args.mask = call.tensor("mask");
-  args.draft_mask = call.tensor("draft_mask");
-  args.wide_q = call.tensor("wide_q");
-  args.wide_out = call.tensor("wide_out");
+  call.tensor("sinks", args.sinks);
+  call.tensor("alibi_slopes", args.alibi_slopes);
+  call.tensor("mask", args.mask);
+  call.tensor("draft_mask", args.draft_mask);
+  call.tensor("wide_q", args.wide_q);
+  call.tensor("wide_out", args.wide_out);
 }
 
 }  // namespace

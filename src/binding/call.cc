@@ -52,6 +52,18 @@ const char* type_text(const TVMFFIAny& value) {
   }
 }
 
+// Out of line, so that reading a good tensor sets up no strings.
+[[noreturn, gnu::noinline]] void refuse_tensor(const char* op, const char* name,
+                                               const DLTensor& found) {
+  const Checker check(op, {});
+  if (found.ndim > Tensor::kMaxRank) {
+    check.fail(name, "have at most " + std::to_string(Tensor::kMaxRank) + " axes",
+               std::to_string(found.ndim));
+  }
+  check.fail(name, "be on the CPU or a CUDA GPU",
+             "DLPack device type " + std::to_string(found.device.device_type));
+}
+
 const char* python_class(Error::Kind kind) {
   if (kind == Error::Kind::kValue) return "ValueError";
   return kind == Error::Kind::kType ? "TypeError" : "RuntimeError";
@@ -104,26 +116,22 @@ void Call::refuse(const char* name, const char* wanted, const TVMFFIAny& found) 
   Checker(op_, {}).fail(name, wanted, type_text(found), Error::Kind::kType);
 }
 
-bool Call::skip_none() {
-  const bool none = position_ < count_ && args_[position_].type_index == kTVMFFINone;
-  position_ += none ? 1 : 0;
-  return none;
-}
-
 bool Call::next_is_tensor() const {
   return position_ < count_ && as_dlpack(args_[position_]) != nullptr;
 }
 
 Tensor Call::tensor(const char* name) {
-  Tensor view;  // The one object returned, so that it is built in place.
-  if (skip_none()) return view;
+  Tensor view;
+  tensor(name, view);
+  return view;
+}
+
+void Call::tensor(const char* name, Tensor& view) {
+  if (skip_none()) return;
   const TVMFFIAny& value = next(name);
   const DLTensor* source = as_dlpack(value);
   if (source == nullptr) refuse(name, "be a tensor", value);
-  if (source->ndim > Tensor::kMaxRank) {
-    Checker(op_, {}).fail(name, "have at most " + std::to_string(Tensor::kMaxRank) + " axes",
-                          std::to_string(source->ndim));
-  }
+  if (source->ndim > Tensor::kMaxRank) refuse_tensor(op_, name, *source);
   view.data = static_cast<char*>(source->data) + source->byte_offset;
   view.dtype = dtype_of(source->dtype);
   view.rank = source->ndim;
@@ -132,16 +140,17 @@ Tensor Call::tensor(const char* name) {
     view.device = {DeviceType::kCuda, source->device.device_id};
     if (gpu_ < 0) gpu_ = view.device.index;
   } else if (place != kDLCPU && place != kDLCUDAHost) {
-    Checker(op_, {}).fail(name, "be on the CPU or a CUDA GPU",
-                          "DLPack device type " + std::to_string(place));
+    refuse_tensor(op_, name, *source);
   }
+  const int64_t* shape = source->shape;
+  const int64_t* strides = source->strides;
   int64_t dense_stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; --axis) {
-    view.shape[axis] = source->shape[axis];
-    view.strides[axis] = source->strides != nullptr ? source->strides[axis] : dense_stride;
-    dense_stride *= view.shape[axis];
+  for (int axis = source->ndim - 1; axis >= 0; --axis) {
+    const int64_t length = shape[axis];
+    view.shape[axis] = length;
+    view.strides[axis] = strides != nullptr ? strides[axis] : dense_stride;
+    dense_stride *= length;
   }
-  return view;
 }
 
 int64_t Call::integer(const char* name) {

@@ -21,6 +21,8 @@ class Call {
 
   // None gives an absent tensor, which the op refuses if it needs one.
   Tensor tensor(const char* name);
+  // The same into an absent view, which spares clearing one and copying it.
+  void tensor(const char* name, Tensor& view);
   int64_t integer(const char* name);
   int int32(const char* name);
   std::optional<int> optional_int32(const char* name) {
@@ -34,7 +36,11 @@ class Call {
   KvCache kv_cache();
 
   // Consumes the next argument if it is None.
-  bool skip_none();
+  bool skip_none() {
+    const bool none = position_ < count_ && args_[position_].type_index == kTVMFFINone;
+    position_ += none ? 1 : 0;
+    return none;
+  }
   bool next_is_tensor() const;
   bool has_more() const { return position_ < count_; }
 

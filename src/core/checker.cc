@@ -14,6 +14,12 @@ std::string list_text(const int64_t* values, size_t count) {
   return text + "]";
 }
 
+// Runs a failure's code out of line, so that a passing check saves no registers for its strings.
+template <class Failure>
+[[gnu::cold, gnu::noinline]] void out_of_line(Failure failure) {
+  failure();
+}
+
 }  // namespace
 
 std::string shape_text(const Tensor& tensor) {
@@ -30,7 +36,8 @@ void Checker::fail(const std::string& name, const std::string& wanted, const std
 }
 
 void Checker::present(const char* name, const Tensor& tensor) const {
-  if (!tensor.present()) fail(name, "be a tensor", "none", Error::Kind::kType);
+  if (tensor.present()) return;
+  out_of_line([this, name] { fail(name, "be a tensor", "none", Error::Kind::kType); });
 }
 
 void Checker::absent(const char* name, const Tensor& tensor, const char* when) const {
@@ -40,54 +47,66 @@ void Checker::absent(const char* name, const Tensor& tensor, const char* when) c
 }
 
 void Checker::on_device(const char* name, const Tensor& tensor) const {
-  present(name, tensor);
-  if (tensor.device != device_) {
+  if (tensor.present() && tensor.device == device_) return;
+  out_of_line([&] {
+    present(name, tensor);
     fail(name, "be on " + device_text(device_), device_text(tensor.device));
-  }
+  });
 }
 
 void Checker::dtype(const char* name, const Tensor& tensor,
                     std::initializer_list<DType> wanted) const {
-  present(name, tensor);
-  if (std::find(wanted.begin(), wanted.end(), tensor.dtype) != wanted.end()) return;
-  std::string text = "have dtype ";
-  for (const DType* it = wanted.begin(); it != wanted.end(); ++it) {
-    if (it != wanted.begin()) text += it + 1 == wanted.end() ? " or " : ", ";
-    text += dtype_name(*it);
+  for (const DType one : wanted) {
+    if (one == tensor.dtype && tensor.present()) return;
   }
-  fail(name, text, dtype_name(tensor.dtype), Error::Kind::kType);
+  out_of_line([&] {
+    present(name, tensor);
+    std::string text = "have dtype ";
+    for (const DType* it = wanted.begin(); it != wanted.end(); ++it) {
+      if (it != wanted.begin()) text += it + 1 == wanted.end() ? " or " : ", ";
+      text += dtype_name(*it);
+    }
+    fail(name, text, dtype_name(tensor.dtype), Error::Kind::kType);
+  });
 }
 
 void Checker::shape(const char* name, const Tensor& tensor,
                     std::initializer_list<int64_t> wanted) const {
-  present(name, tensor);
   const auto fits = [](int64_t want, int64_t got) { return want == kAny || want == got; };
   if (tensor.rank == static_cast<int>(wanted.size()) &&
       std::equal(wanted.begin(), wanted.end(), tensor.shape.begin(), fits)) {
     return;
   }
-  fail(name, "have shape " + list_text(wanted.begin(), wanted.size()), shape_text(tensor));
+  out_of_line([&] {
+    present(name, tensor);
+    fail(name, "have shape " + list_text(wanted.begin(), wanted.size()), shape_text(tensor));
+  });
 }
 
 void Checker::dense_last_axis(const char* name, const Tensor& tensor) const {
   const int last = tensor.rank - 1;
   if (last >= 0 && tensor.strides[last] != 1 && tensor.shape[last] > 1 && tensor.numel() > 0) {
-    fail(name, "have a last stride of 1", std::to_string(tensor.strides[last]));
+    out_of_line(
+        [&] { fail(name, "have a last stride of 1", std::to_string(tensor.strides[last])); });
   }
 }
 
 void Checker::writable(const char* name, const Tensor& tensor) const {
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.strides[axis] == 0 && tensor.shape[axis] > 1 && tensor.numel() > 0) {
-      fail(name, "have no broadcast axis", "stride 0 on axis " + std::to_string(axis));
+      out_of_line([&] {
+        fail(name, "have no broadcast axis", "stride 0 on axis " + std::to_string(axis));
+      });
     }
   }
 }
 
 void Checker::range(const char* name, int64_t value, int64_t low, int64_t high) const {
   if (value < low || value > high) {
-    fail(name, "be from " + std::to_string(low) + " to " + std::to_string(high),
-         std::to_string(value));
+    out_of_line([&] {
+      fail(name, "be from " + std::to_string(low) + " to " + std::to_string(high),
+           std::to_string(value));
+    });
   }
 }
 

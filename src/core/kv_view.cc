@@ -1,25 +1,31 @@
 #include "core/kv_view.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace octavo {
 namespace {
 
-// Returns [pages, tokens, heads, dim].
-Tensor canonical(Tensor side, KvLayout layout, bool paged) {
-  if (paged && side.rank == 3) return side.unsqueeze(1);
-  if (!paged) side = side.unsqueeze(0);
-  if (layout == KvLayout::kHND) {
-    std::swap(side.shape[1], side.shape[2]);
-    std::swap(side.strides[1], side.strides[2]);
-  }
-  return side;
+// The axes of the keys or the values that hold pages, tokens and heads; -1 for one left out.
+struct Axes {
+  int page;
+  int token;
+  int head;
+};
+
+Axes axes_of(const Tensor& side, KvLayout layout, bool paged, bool joint) {
+  const int page = paged ? 0 : -1;
+  const int last = side.rank - 1;
+  if (paged && side.rank == (joint ? 4 : 3)) return {page, -1, last - 1};
+  return layout == KvLayout::kHND ? Axes{page, last - 1, last - 2} : Axes{page, last - 2, last - 1};
 }
 
-KvPlane plane_of(const Tensor& side) {
-  return {static_cast<char*>(side.data), byte_stride(side, 0), byte_stride(side, 1),
-          byte_stride(side, 2)};
+KvPlane plane_of(const Tensor& side, Axes axes) {
+  const int bytes = element_bytes(side.dtype);
+  // As byte_stride.
+  const auto stride = [&](int axis) {
+    return axis >= 0 && side.shape[axis] > 1 ? side.strides[axis] * bytes : 0;
+  };
+  return {static_cast<char*>(side.data), stride(axes.page), stride(axes.token), stride(axes.head)};
 }
 
 void check_pair(const Checker& check, const Tensor& k, const Tensor& v, bool paged,
@@ -49,12 +55,17 @@ KvView view_kv(const Checker& check, const KvCache& cache, bool paged, bool widt
     check.fail("a cache that holds both k and v", "have shape [pages, 2, ...] with 4 or 5 axes",
                shape_text(cache.k));
   }
-  const Tensor k = canonical(joint ? cache.k.select(1, 0) : cache.k, cache.layout, paged);
-  const Tensor v = canonical(joint ? cache.k.select(1, 1) : cache.v, cache.layout, paged);
-  return {plane_of(k), plane_of(v),
-          k.shape[0],  k.shape[1],
-          k.shape[2],  k.shape[3],
-          k.dtype,     static_cast<int>(std::min<int64_t>(v.shape[3], INT32_MAX))};
+  const Tensor& k = cache.k;
+  const Tensor& v = joint ? k : cache.v;
+  const Axes axes = axes_of(k, cache.layout, paged, joint);
+  const auto length = [&](int axis) { return axis >= 0 ? k.shape[axis] : 1; };
+  KvView view{
+      plane_of(k, axes), plane_of(v, axes),
+      length(axes.page), length(axes.token),
+      length(axes.head), k.shape[k.rank - 1],
+      k.dtype,           static_cast<int>(std::min<int64_t>(v.shape[v.rank - 1], INT32_MAX))};
+  if (joint && v.data != nullptr) view.v.data += byte_stride(v, 1);
+  return view;
 }
 
 }  // namespace octavo
