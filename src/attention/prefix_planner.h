@@ -1,8 +1,12 @@
 // Finds the requests that begin with the same pages, written once for the host and the device.
 //
-// A run then makes two passes. In the prefix pass a group is one request, in its leader's place,
-// whose queries are those of all its members and whose keys are the shared ones. In the main pass
-// each request skips those keys. prefix_rows.h moves rows between the two.
+// A run then makes two passes. In the prefix pass a group is one request, whose queries are those
+// of all its members and whose keys are the shared ones. In the main pass each request skips those
+// keys. prefix_rows.h moves rows between the two.
+//
+// A tall group that would leave workers idle is cut along its keys into pieces, each a request of
+// its own. A kernel's splits would be merged by the one block that arrives last; pieces are merged
+// by all. Piece i takes the place of the group's member i, whose row of the page table serves it.
 //
 //   choose_groups  compares one page id at each of some depths, and gives each request the depth
 //                  at which it saves the most. That is a guess, which costs no long comparison.
@@ -20,12 +24,24 @@ namespace octavo::attention {
 inline constexpr int kProbes = 48;
 OCTAVO_HD int probe_depth(int probe) { return (4 + probe % 4) << (6 + probe / 4); }
 
+inline constexpr int kMaxPieces = 16;
+
+// What a request may share.
+struct alignas(16) Candidate {
+  int probe;   // -1: nothing.
+  int leader;  // The first request with the same page at that probe.
+  int keys;    // How many it has in common with its leader.
+  int tokens;
+};
+
 // A request's place in its group.
 struct Membership {
-  int probe;      // -1: it shares nothing.
-  int leader;     // The group's first request.
-  int keys;       // How many it has in common with its leader.
-  int first_row;  // Of the prefix pass. -1: it is in no group.
+  int pieces;      // 0: it is in no group.
+  int first_row;   // Of the prefix pass, in the first piece.
+  int group_rows;  // Of one piece.
+  int keys;        // That the group shares.
+  int members;
+  int rank;  // Among them.
 };
 
 struct PageIds {
@@ -44,6 +60,7 @@ struct PrefixParams {
   PlanParams passes[2];  // The main pass, already planned without groups, and the prefix pass.
   PageIds page_ids;
   Divisor by_page_size;
+  Candidate* candidates;
   Membership* members;
   int32_t* probed_ids;  // [kProbes, requests]; -1 past the keys that a request can share.
   int32_t* savings;     // Likewise, in keys.
@@ -87,38 +104,64 @@ OCTAVO_HD int probe_pages(const Crew& crew, const PrefixParams& p) {
   crew.for_each(probes * n, [&](int at) {
     const int32_t id = p.probed_ids[at];
     const int32_t* others = p.probed_ids + at / n * n;
-    int sharers = id < 0 ? 1 : 0;
-    for (int j = 0; id >= 0 && j < n; ++j) sharers += others[j] == id ? 1 : 0;
+    int sharers = 0;
+    for (int j = 0; j < n; ++j) sharers += others[j] == id ? 1 : 0;
     const int depth = probe_depth(at / n);
-    p.savings[at] = sharers > 1 ? depth - depth / sharers : 0;
+    p.savings[at] = id >= 0 ? depth - depth / sharers : 0;
   });
   return probes;
 }
 
-// Gives the members of a leader's group their shared keys, and their rows within the group. Returns
-// the group as a request, which is empty if no member passed compare_pages.
-OCTAVO_HD Request form_group(const PrefixParams& p, int leader) {
-  const Membership own = p.members[leader];
-  if (own.probe < 0 || own.leader != leader) return {};
-  const auto belongs = [&](const Membership& member) {
-    return member.leader == leader && member.keys >= probe_depth(own.probe);
+// Request i's place among the candidates that have passed compare_pages. Its first row counts from
+// the group's, and the group is in one piece.
+OCTAVO_HD Membership join_group(const PrefixParams& p, int i) {
+  const Candidate own = p.candidates[i];
+  if (own.probe < 0 || own.keys < probe_depth(own.probe)) return {};
+  const int depth = probe_depth(own.probe);
+  const int n = p.num_requests();
+  Membership member{1, 0, 0, own.keys, 0, 0};
+  for (int j = own.leader; j < n; ++j) {
+    const Candidate other = p.candidates[j];
+    const int counts = other.leader == own.leader && other.keys >= depth ? 1 : 0;
+    member.keys = min_of(member.keys, counts != 0 ? other.keys : member.keys);
+    member.members += counts;
+    member.group_rows += counts * other.tokens;
+    member.rank += j < i ? counts : 0;
+    member.first_row += j < i ? counts * other.tokens : 0;
+  }
+  return member.members > 1 ? member : Membership{};
+}
+
+// The keys that the tiles of a group read, counted at its leader.
+OCTAVO_HD int64_t tile_keys_of(const Geometry& geometry, const Membership& member) {
+  if (member.rank != 0) return 0;
+  return int64_t{ceil_div(member.group_rows, geometry.tile_tokens)} * geometry.num_packs *
+         member.keys;
+}
+
+// No piece is shorter than a worker's share of all the tiles' keys. So the groups that are cut have
+// at most one tile for each worker, which bounds their rows.
+OCTAVO_HD int pieces_of(const PlanParams& pass, const Membership& member, int64_t all_tile_keys) {
+  constexpr int kShortRows = 2 * kDecodeRows;  // So few are quick to merge in the kernel.
+  if (member.group_rows * pass.geometry.pack <= kShortRows) return member.pieces;
+  const auto share = ceil_div<int64_t>(all_tile_keys, pass.resources.num_workers);
+  const auto fitting = static_cast<int>(member.keys / max_of<int64_t>(share, 2 * kPrefillKeys));
+  return clamp_to(fitting, 1, min_of(member.members, kMaxPieces));
+}
+
+// The piece of the prefix pass that takes this member's place.
+OCTAVO_HD Request piece_of(const Membership& member, int group_row, int kv_begin) {
+  if (member.rank >= member.pieces) return {};
+  const int tiles = ceil_div(member.keys, kPrefillKeys);
+  const auto cut = [&](int piece) {
+    return min_of(tiles * piece / member.pieces * kPrefillKeys, member.keys);
   };
-  int keys = own.keys;
-  int count = 0;
-  for (int i = leader; i < p.num_requests(); ++i) {
-    if (!belongs(p.members[i])) continue;
-    keys = min_of(keys, p.members[i].keys);
-    ++count;
-  }
-  if (count < 2) return {};
-  int rows = 0;
-  for (int i = leader; i < p.num_requests(); ++i) {
-    if (!belongs(p.members[i])) continue;
-    p.members[i].first_row = rows;
-    p.passes[0].plan.requests[i].shared_keys = keys;
-    rows += p.request(i).q_len;
-  }
-  return {0, rows, p.request(leader).kv_begin, keys, 0, 0};
+  return {group_row + member.rank * member.group_rows,
+          member.group_rows,
+          kv_begin,
+          cut(member.rank + 1),
+          0,
+          cut(member.rank)};
 }
 
 }  // namespace planning
@@ -134,22 +177,22 @@ OCTAVO_HD void choose_groups(const Crew& crew, const PrefixParams& p) {
       if (saving > most) best = probe;
       most = max_of(most, saving);
     }
-    p.members[i] = {best, -1, 0, -1};
+    p.candidates[i] = {best, -1, 0, p.request(i).q_len};
   });
   crew.for_each(n, [&](int i) {
-    Membership& member = p.members[i];
-    if (member.probe < 0) return;
-    const int32_t* ids = p.probed_ids + int64_t{member.probe} * n;
+    Candidate& own = p.candidates[i];
+    if (own.probe < 0) return;
+    const int32_t* ids = p.probed_ids + int64_t{own.probe} * n;
     int leader = 0;
-    while (p.members[leader].probe != member.probe || ids[leader] != ids[i]) ++leader;
-    member.leader = leader;
-    member.keys = min_of(p.shareable_keys(i), p.shareable_keys(leader));
+    while (ids[leader] != ids[i] || p.candidates[leader].probe != own.probe) ++leader;
+    own.leader = leader;
+    own.keys = min_of(p.shareable_keys(i), p.shareable_keys(leader));
   });
 }
 
 // The keys before the first page that differs from the leader's, among the pages first, first +
-// step, and so on. The least over all pages is the request's Membership::keys.
-OCTAVO_HD int compare_pages(const PrefixParams& p, int i, const Membership& member, int first,
+// step, and so on. The least over all pages is the request's Candidate::keys.
+OCTAVO_HD int compare_pages(const PrefixParams& p, int i, const Candidate& member, int first,
                             int step) {
   int keys = member.keys;
   if (member.probe < 0 || member.leader == i) return keys;
@@ -167,15 +210,25 @@ OCTAVO_HD int compare_pages(const PrefixParams& p, int i, const Membership& memb
 template <class Crew>
 OCTAVO_HD void cut_passes(const Crew& crew, const PrefixParams& p) {
   const int n = p.num_requests();
-  Request* groups = p.passes[1].plan.requests;
   const int has_gaps = p.passes[0].plan.header->has_gaps;
-  crew.for_each(n, [&](int i) { groups[i] = planning::form_group(p, i); });
-  crew.scan(
-      n, [&](int i) { return groups[i].q_len; },
-      [&](int i, int, int before) { groups[i].q_begin = before; });
+  crew.for_each(n, [&](int i) { p.members[i] = planning::join_group(p, i); });
+  const int64_t tile_keys = crew.scan(
+      n, [&](int i) { return planning::tile_keys_of(p.passes[1].geometry, p.members[i]); },
+      [](int, int64_t, int64_t) {});
+  const auto rows_of = [&](int i) {
+    Membership& member = p.members[i];
+    member.pieces = planning::pieces_of(p.passes[1], member, tile_keys);
+    return member.rank == 0 ? member.pieces * member.group_rows : 0;
+  };
+  // The savings have been used, and their place keeps each group's first row.
+  int32_t* group_rows = p.savings;
+  crew.scan(n, rows_of, [&](int i, int, int before) { group_rows[i] = before; });
   crew.for_each(n, [&](int i) {
     Membership& member = p.members[i];
-    if (member.first_row >= 0) member.first_row += groups[member.leader].q_begin;
+    const int group_row = member.pieces > 0 ? group_rows[p.candidates[i].leader] : 0;
+    member.first_row += group_row;
+    p.passes[0].plan.requests[i].shared_keys = member.keys;
+    p.passes[1].plan.requests[i] = planning::piece_of(member, group_row, p.request(i).kv_begin);
   });
   for (const PlanParams& pass : p.passes) {
     planning::Census census = planning::list_requests(crew, pass, [&](int i, Request& request) {

@@ -2,8 +2,6 @@
 // and its results are merged into the main pass's after both.
 #pragma once
 
-#include <cmath>
-
 #include "attention/prefix_planner.h"
 #include "attention/run_params.h"
 
@@ -14,6 +12,16 @@ struct PassRows {
   Rows q;
   Rows out;
   Rows lse;
+};
+
+// A query's row in the main pass, and its rows in the pieces of the prefix pass.
+struct SharedRow {
+  int own;
+  int first;
+  int step;
+  int pieces;
+
+  OCTAVO_HD int in_piece(int piece) const { return first + piece * step; }
 };
 
 struct PrefixRows {
@@ -30,29 +38,29 @@ struct PrefixRows {
   float lse_scale;
   DType dtype;
 
-  // Calls visit(own row, prefix row) for the rows that request i has in a group.
+  // Calls visit(SharedRow) for the rows that request i has in a group.
   template <class Visit>
   OCTAVO_HD void for_each_row(int i, const Visit& visit) const {
-    const int first_row = members[i].first_row;
+    const Membership member = members[i];
     const Request request = requests[i];
-    const int tokens = first_row < 0 ? 0 : min_of(request.q_len, num_rows - request.q_begin);
-    for (int token = 0; token < tokens; ++token) visit(request.q_begin + token, first_row + token);
+    const int tokens = member.pieces == 0 ? 0 : min_of(request.q_len, num_rows - request.q_begin);
+    for (int token = 0; token < tokens; ++token) {
+      visit(SharedRow{request.q_begin + token, member.first_row + token, member.group_rows,
+                      member.pieces});
+    }
   }
 
-  struct Merge {
-    float own_weight;
-    float prefix_weight;
-    float lse;
-  };
-  OCTAVO_HD Merge merge_of(int own_row, int prefix_row, int head) const {
-    const float a = *reinterpret_cast<const float*>(own.lse.at(own_row, head)) / lse_scale;
-    const float b = *reinterpret_cast<const float*>(prefix.lse.at(prefix_row, head));
-    const float top = max_of(a, b);
-    if (top == -kInfinity) return {0, 0, top};
-    const float own_weight = exp2f(a - top);
-    const float prefix_weight = exp2f(b - top);
-    const float sum = own_weight + prefix_weight;
-    return {own_weight / sum, prefix_weight / sum, (top + log2f(sum)) * lse_scale};
+  // A row's parts are its pieces, and then its own keys.
+  OCTAVO_HD char* part_out(const SharedRow& row, int part, int head) const {
+    return part < row.pieces ? prefix.out.at(row.in_piece(part), head) : own.out.at(row.own, head);
+  }
+  OCTAVO_HD float part_lse_log2(const SharedRow& row, int part, int head) const {
+    if (part < row.pieces)
+      return *reinterpret_cast<const float*>(prefix.lse.at(row.in_piece(part), head));
+    return own_lse(row, head) / lse_scale;
+  }
+  OCTAVO_HD float& own_lse(const SharedRow& row, int head) const {
+    return *reinterpret_cast<float*>(own.lse.at(row.own, head));
   }
 };
 

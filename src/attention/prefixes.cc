@@ -20,20 +20,24 @@ SharedPrefixes::SharedPrefixes(const AttentionSpec& spec, const Layout& main, De
       max_requests_(spec.max_requests),
       max_tokens_(spec.max_query_len > 0 ? std::min(spec.max_query_len, kMostTokens)
                                          : kUsualTokens),
+      // See planning::pieces_of.
+      num_rows_(max_requests_ * max_tokens_ +
+                main.num_workers() / main.geometry().num_packs * main.geometry().tile_tokens),
       element_bytes_(device == DeviceType::kCuda ? 2 : 4) {}
 
 SharedPrefixes::State SharedPrefixes::carve_state(Carver& carver) const {
   const size_t requests = max_requests_;
   carver.take<char>(main_.state_bytes());
-  return {carver.take<char>(prefix_.state_bytes()), carver.take<Membership>(requests),
-          carver.take<int32_t>(kProbes * requests), carver.take<int32_t>(kProbes * requests)};
+  return {carver.take<char>(prefix_.state_bytes()), carver.take<Candidate>(requests),
+          carver.take<Membership>(requests), carver.take<int32_t>(kProbes * requests),
+          carver.take<int32_t>(kProbes * requests)};
 }
 
 PassRows SharedPrefixes::carve_scratch(Carver& carver) const {
   const Geometry& geometry = main_.geometry();
   const auto rows = [&](int head_bytes) {
     const int64_t row_bytes = int64_t{head_bytes} * geometry.num_qo_heads;
-    return Rows{carver.take<char>(row_bytes * max_requests_ * max_tokens_), row_bytes, head_bytes};
+    return Rows{carver.take<char>(row_bytes * num_rows_), row_bytes, head_bytes};
   };
   carver.take<char>(prefix_.scratch_bytes());
   return {rows(geometry.head_dim * element_bytes_), rows(geometry.head_dim_v * element_bytes_),
@@ -67,11 +71,12 @@ void SharedPrefixes::plan(const Site& site, const CheckedBatch& batch,
       {static_cast<const char*>(page_table.data), byte_stride(page_table, last),
        last == 1 ? byte_stride(page_table, 0) : 0, page_table.dtype == DType::kInt64},
       main_.by_page_size(),
+      state.candidates,
       state.members,
       state.probed_ids,
       state.savings,
       max_tokens_,
-      max_requests_ * max_tokens_};
+      num_rows_};
   params.passes[1].mask = {};
   if (!site.check.device().is_cuda()) return cpu::plan_prefixes(params);
   if constexpr (gpu::kBuilt) cuda::plan_prefixes(params, site.stream);
@@ -111,13 +116,13 @@ void SharedPrefixes::run(const Site& site, RunParams& params, cuda::Kinds kinds,
   prefix.q = rows.prefix.q;
   prefix.out = rows.prefix.out;
   prefix.lse = rows.prefix.lse;
-  prefix.num_rows = max_requests_ * max_tokens_;
+  prefix.num_rows = num_rows_;
   prefix.lse_scale = 1;
   prefix.mask = {};
   prefix.sinks = {};
   prefix.custom_mask = {};
   prefix.general_logits = prefix.soft_cap != 0;
-  params.mask.skips_shared = 1;
+  prefix.mask.skips_shared = params.mask.skips_shared = 1;
 
   const bool on_gpu = site.check.device().is_cuda();
   if (!on_gpu) cpu::gather_queries(rows);

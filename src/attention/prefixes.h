@@ -28,6 +28,7 @@ class SharedPrefixes {
  private:
   struct State {
     void* plan;
+    Candidate* candidates;
     Membership* members;
     int32_t* probed_ids;
     int32_t* savings;
@@ -40,6 +41,7 @@ class SharedPrefixes {
   Layout prefix_;
   int max_requests_;
   int max_tokens_;
+  int num_rows_;       // Of the prefix pass.
   int element_bytes_;  // The most.
 };
 

@@ -95,6 +95,15 @@ def test_nothing_in_common(device, lengths):
     make(device, lengths, []).verify(share_prefixes=True)
 
 
+@pytest.mark.parametrize("table", ["dense", "csr"])
+@pytest.mark.parametrize(("members", "keys"), [(5, 2000), (20, 4400)])
+def test_tall_groups_are_cut_into_pieces(device, table, members, keys):
+    lengths = [(1 + i % 2, keys + 2 + i) for i in range(2 * members)]
+    copies = [(i, i % 2, keys - i % 2 * 1024) for i in range(2, 2 * members)]
+    batch = make(device, lengths, copies, table=table, heads=(8, 1), dim=64, workers=64)
+    batch.verify(share_prefixes=True, sinks=cases.sinks(batch))
+
+
 def test_more_requests_than_a_tile_or_a_block_has(device):
     lengths = [(1, 257 + i % 20) for i in range(300)]
     copies = [(i, i % 3, 256) for i in range(3, 300)]

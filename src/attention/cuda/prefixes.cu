@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 // One block for each request.
 __global__ void __launch_bounds__(kThreads) compare_kernel(const __grid_constant__ PrefixParams p) {
   gpu::wait_for_turn();
-  const Membership member = p.members[blockIdx.x];
+  const Candidate member = p.candidates[blockIdx.x];
   const int keys = compare_pages(p, blockIdx.x, member, threadIdx.x, kThreads);
   __syncthreads();
   const int least = __reduce_min_sync(~0U, keys);
-  if (threadIdx.x % 32 == 0 && least < member.keys) atomicMin(&p.members[blockIdx.x].keys, least);
+  if (threadIdx.x % 32 == 0 && least < member.keys)
+    atomicMin(&p.candidates[blockIdx.x].keys, least);
 }
 
 __global__ void __launch_bounds__(kThreads, 1) cut_kernel(const __grid_constant__ PrefixParams p) {
@@ -34,47 +35,68 @@ __global__ void __launch_bounds__(kThreads, 1) cut_kernel(const __grid_constant_
   cut_passes(batch::BlockCrew{}, p);
 }
 
-// Gives each warp one head of some requests: visit(own row, prefix row, head).
+// Gives each warp one head of some requests: visit(SharedRow, head).
 template <class Visit>
 __device__ void for_each_vector(const PrefixRows& p, const Visit& visit) {
   gpu::wait_for_turn();
   const int head = blockIdx.x * kWarps + threadIdx.x / 32;
   if (head >= p.num_heads) return;
   for (int i = blockIdx.y; i < p.header->num_requests; i += gridDim.y) {
-    p.for_each_row(i, [&](int own_row, int prefix_row) { visit(own_row, prefix_row, head); });
+    p.for_each_row(i, [&](const SharedRow& row) { visit(row, head); });
   }
 }
 
 // Each lane moves N elements at a time; N is 1 for unaligned rows.
 template <int N>
 __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant__ PrefixRows p) {
-  for_each_vector(p, [&](int own_row, int prefix_row, int head) {
+  for_each_vector(p, [&](const SharedRow& row, int head) {
     for (int i = threadIdx.x % 32 * N; i < p.head_dim; i += 32 * N) {
-      gpu::Pack<uint16_t, N>::load(p.own.q.at(own_row, head) + 2 * i)
-          .store(p.prefix.q.at(prefix_row, head) + 2 * i);
+      const auto pack = gpu::Pack<uint16_t, N>::load(p.own.q.at(row.own, head) + 2 * i);
+      for (int piece = 0; piece < row.pieces; ++piece)
+        pack.store(p.prefix.q.at(row.in_piece(piece), head) + 2 * i);
     }
   });
 }
 
+// Lane i weighs part i.
+template <class T, int N>
+__device__ void merge_vector(const PrefixRows& p, const SharedRow& row, int head) {
+  static_assert(kMaxPieces < 32);
+  constexpr int kInFlight = 9;
+  const int lane = threadIdx.x % 32;
+  const float lse = lane <= row.pieces ? p.part_lse_log2(row, lane, head) : -kInfinity;
+  float top = lse;
+  for (int lanes = 16; lanes > 0; lanes /= 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, lanes));
+  if (top == -kInfinity) return;
+  const float sum = gpu::sum_over_lanes(exp2f(lse - top), 32);
+  const float own_weight = __fdividef(exp2f(lse - top), sum);
+  for (int first_column = 0; first_column < p.head_dim_v; first_column += 32 * N) {
+    const int column = first_column + lane * N;
+    float total[N] = {};
+    for (int first = 0; first <= row.pieces; first += kInFlight) {
+      float parts[kInFlight][N] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i > row.pieces || column >= p.head_dim_v) continue;
+        gpu::load_floats(reinterpret_cast<const T*>(p.part_out(row, first + i, head)) + column,
+                         parts[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float weight = __shfl_sync(~0U, own_weight, first + i);
+#pragma unroll
+        for (int j = 0; j < N; ++j) total[j] += weight * parts[i][j];
+      }
+    }
+    if (column < p.head_dim_v)
+      gpu::store_floats(total, reinterpret_cast<T*>(p.own.out.at(row.own, head)) + column);
+  }
+  if (lane == 0) p.own_lse(row, head) = (top + log2f(sum)) * p.lse_scale;
+}
+
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ PrefixRows p) {
-  for_each_vector(p, [&](int own_row, int prefix_row, int head) {
-    const PrefixRows::Merge merge = p.merge_of(own_row, prefix_row, head);
-    T* out = reinterpret_cast<T*>(p.own.out.at(own_row, head));
-    const T* prefix = reinterpret_cast<const T*>(p.prefix.out.at(prefix_row, head));
-    for (int i = threadIdx.x % 32 * N; i < p.head_dim_v; i += 32 * N) {
-      float own[N];
-      float shared[N];
-      gpu::load_floats(out + i, own);
-      gpu::load_floats(prefix + i, shared);
-#pragma unroll
-      for (int j = 0; j < N; ++j)
-        own[j] = own[j] * merge.own_weight + shared[j] * merge.prefix_weight;
-      gpu::store_floats(own, out + i);
-    }
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) *reinterpret_cast<float*>(p.own.lse.at(own_row, head)) = merge.lse;
-  });
+  for_each_vector(p, [&](const SharedRow& row, int head) { merge_vector<T, N>(p, row, head); });
 }
 
 gpu::Launch vector_launch(const PrefixRows& p, Stream stream) {
