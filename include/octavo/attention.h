@@ -132,7 +132,6 @@ class Attention {
     int64_t num_rows = -1;  // -1: only the device knows.
     int64_t num_keys = -1;  // Ragged keys named; -1 as above.
     int64_t scratch_bytes = 0;
-    const void* shared_table = nullptr;  // The one in which it looked for shared prefixes.
     int num_requests = 0;
     int table_rank = 0;
     int longest_keys = -1;  // Of one request; -1 as above.
@@ -149,6 +148,7 @@ class Attention {
   size_t scratch_bytes_ = 0;
   uint32_t fault_owner_ = 0;
   Facts facts_;
+  Tensor shared_table_;  // The one in which the last plan looked for shared prefixes, if any.
 };
 
 /// The fields of AttentionSpec that `attend` cannot take from the tensors.

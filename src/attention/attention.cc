@@ -58,6 +58,12 @@ void start_run(const Site& site, const AttentionArgs& args, RunParams& params, K
   faults.throw_if_any();
 }
 
+// Of two tables of one rank.
+bool has_same_ids(const Tensor& a, const Tensor& b) {
+  return a.data == b.data && a.dtype == b.dtype &&
+         std::equal(a.strides.begin(), a.strides.begin() + a.rank, b.strides.begin());
+}
+
 AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const Tensor& q,
                       const KvView& kv, const AttendOptions& options) {
   const auto narrow = [](int64_t value) {
@@ -110,11 +116,13 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
   const Site site{check, layout, {state.data, scratch.data, used}, fault_owner_, stream};
   attention::start_plan(site, checked);
   const bool shares = spec_.share_prefixes && used == scratch_bytes_;
-  if (shares) SharedPrefixes(spec_, layout, device_.type).plan(site, checked, batch.page_table);
+  if (shares) {
+    SharedPrefixes(spec_, layout, device_.type).plan(site, checked, batch.page_table);
+    shared_table_ = batch.page_table;
+  }
   facts_ = {checked.num_rows,
             checked.num_keys,
             static_cast<int64_t>(used),
-            shares ? batch.page_table.data : nullptr,
             checked.lengths.num_requests,
             batch.page_table.rank,
             checked.longest_keys,
@@ -144,7 +152,7 @@ void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionA
   if (spares && device_.is_cuda() && (facts_.captured || gpu::is_capturing(stream))) kinds = {};
   const Memory memory{state.data, scratch.data, static_cast<size_t>(facts_.scratch_bytes)};
   const Site site{check, layout, memory, fault_owner_, stream};
-  if (facts_.shared_table == nullptr || facts_.shared_table != args.page_table.data ||
+  if (!shared_table_.present() || !has_same_ids(shared_table_, args.page_table) ||
       !SharedPrefixes::suits(params)) {
     return start_run(site, args, params, kinds);
   }

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 
+#include "core/row_view.h"
 #include "octavo/limits.h"
 
 namespace octavo::attention {
@@ -38,22 +39,20 @@ HeadValues head_values(const Checker& check, const char* name, const Tensor& ten
 }
 
 // Kernels take the maximum before scaling, and mask with -inf: both need a positive scale.
-void check_positive(const Checker& check, const char* name, float value) {
-  if (!std::isnormal(value * kLog2E) || value < 0) {
+void check_multiplier(const Checker& check, const char* name, float value) {
+  if (!std::isfinite(value * kLog2E) || value <= 0) {
     check.fail(name, "be positive and finite", std::to_string(value));
   }
-}
-
-void check_finite(const Checker& check, const char* name, float value) {
-  if (!std::isfinite(value)) check.fail(name, "be finite", std::to_string(value));
+  constexpr float kLeast = std::numeric_limits<float>::min();
+  if (value < kLeast) check_at_least(check, name, value, kLeast);
 }
 
 void check_scales(const Checker& check, const AttentionArgs& args, RunParams& p) {
   const float scale =
       args.scale ? args.scale->value : 1.0F / std::sqrt(static_cast<float>(p.geometry.head_dim));
-  check_positive(check, "scale", scale);
-  check_positive(check, "k_scale", args.k_scale.value);
-  check_positive(check, "scale * k_scale", scale * args.k_scale.value);
+  check_multiplier(check, "scale", scale);
+  check_multiplier(check, "k_scale", args.k_scale.value);
+  check_multiplier(check, "scale * k_scale", scale * args.k_scale.value);
   check_finite(check, "v_scale", args.v_scale.value);
   p.scale_log2 = scale * args.k_scale.value * kLog2E;
   p.out_scale = args.out_scale.value * args.v_scale.value;
@@ -144,7 +143,7 @@ void check_options(const Checker& check, const Needs& needs, const AttentionArgs
   if (params.geometry.dcp_rank == 0) params.sinks = sinks;
   params.has_head_values |= params.sinks.data != nullptr;
 
-  if (args.soft_cap != 0) check_positive(check, "soft_cap", args.soft_cap);
+  if (args.soft_cap != 0) check_multiplier(check, "soft_cap", args.soft_cap);
   params.soft_cap = args.soft_cap;
   params.alibi_slopes = head_values(check, "alibi_slopes", args.alibi_slopes, heads, false);
   const bool masked = args.mask.present() || args.draft_mask.present();
