@@ -163,6 +163,8 @@ class Wrapper:
             )
         if attention is not None:
             self._retired.append(attention)
+        # Eager decodes are bound by the host, and an object's own scratch is quicker to pass.
+        owns_scratch = shape[5] == 1 and not self._use_cuda_graph
         attention = octavo.Attention(
             num_qo_heads=shape[0],
             num_kv_heads=shape[1],
@@ -173,7 +175,7 @@ class Wrapper:
             batch_invariant=shape[6],
             max_requests=capacity,
             layout=self._kv_layout,
-            scratch=as_bytes(self._float_workspace_buffer),
+            scratch=None if owns_scratch else as_bytes(self._float_workspace_buffer),
             device=self.device,
             on_fault=fault_handler(),
         )

@@ -71,13 +71,15 @@ class Attention(Planned):
         lib.attention_create(self._record, *spec)
         # Zeros are an empty plan, which a run finds if the first real one has only been captured.
         self._state = converted(new_bytes(lib.attention_state_bytes(*spec), self._device).zero_())
+        native_scratch: object = scratch
         if scratch is None:
             scratch = new_bytes(lib.attention_scratch_bytes(*spec), self._device)
+            native_scratch = converted(scratch)
         self._scratch = scratch
         # Takes q, k, v, page_table, out, causal, window_left, soft_cap, scale, k_scale and v_scale,
         # and optionally the rest. The flashinfer wrappers call it directly.
         self._native_run = bound(
-            "attention_run", self._record, self._state, self._scratch, self._is_hnd
+            "attention_run", self._record, self._state, native_scratch, self._is_hnd
         )
         self._shares_prefixes = share_prefixes
 
