@@ -10,24 +10,41 @@ from torch import Tensor
 from ._arguments import as_tensor
 
 Scale = float | Tensor
+_WIDE = frozenset((torch.bfloat16, torch.float16, torch.float32))
 _FP8 = frozenset((torch.float8_e4m3fn, torch.float8_e5m2))
 
 
-class LayerOptions(TypedDict, total=False):
-    """The options of a run that leave each query's range of keys as planned."""
+class CommonOptions(TypedDict, total=False):
+    """The options that every kind of attention takes."""
 
     out: Tensor | None
     lse: Tensor | None
     lse_base2: bool
+    soft_cap: float | None
+
+
+class FloatScaleOptions(CommonOptions, total=False):
+    scale: float | None
+    k_scale: float
+    v_scale: float
+    out_scale: float
+
+
+class HeadOptions(CommonOptions, total=False):
     scale: Scale | None
     k_scale: Scale
     v_scale: Scale
     out_scale: Scale
-    soft_cap: float | None
     sinks: Tensor | None
+
+
+class CascadeOptions(HeadOptions, total=False):
+    draft_mask: Tensor | None
+
+
+class LayerOptions(CascadeOptions, total=False):
     alibi_slopes: Tensor | None
     mask: Tensor | None
-    draft_mask: Tensor | None
 
 
 class RunOptions(LayerOptions, total=False):
@@ -75,5 +92,5 @@ def wide_tensors(q: Tensor, k: Tensor, out: Tensor) -> tuple[Tensor | None, Tens
 
 
 def _wide_dtype(*tensors: Tensor) -> torch.dtype:
-    wide = (x.dtype for x in tensors if isinstance(x, Tensor) and x.dtype not in _FP8)
+    wide = (x.dtype for x in tensors if isinstance(x, Tensor) and x.dtype in _WIDE)
     return next(wide, torch.bfloat16)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
 from ._arguments import as_tensor
 from ._attention import Attention
-from ._attention_options import Scale, new_output
-from ._plans import upload_table
+from ._attention_options import FloatScaleOptions, HeadOptions, Scale, new_output
+from ._plans import new_lse, upload_table
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class BlockSparseAttention:
@@ -36,9 +40,12 @@ class BlockSparseAttention:
         device: torch.device | str | int = "cuda",
         on_fault: Callable[[ValueError], object] | None = None,
     ) -> None:
-        self._rows, self._columns = block_size
+        op = "BlockSparseAttention"
+        if not isinstance(block_size, tuple | list) or len(block_size) != 2:
+            raise TypeError(f"{op}: block_size must be a pair of ints, got {block_size!r}")
         if min(block_size) < 1:
-            raise ValueError(f"BlockSparseAttention: block_size must be positive, got {block_size}")
+            raise ValueError(f"{op}: block_size must be positive, got {block_size}")
+        self._rows, self._columns = block_size
         self._attention = Attention(
             num_qo_heads=num_qo_heads,
             num_kv_heads=num_kv_heads,
@@ -68,9 +75,12 @@ class BlockSparseAttention:
             indptr, indices: Row block i sees the key blocks `indices[indptr[i]:indptr[i + 1]]`.
             mask: bool [len(indices), *block_size] on the device: what is visible within each block.
             causal: A row block's last query sees the last key that it lists, and each earlier one a
-                key fewer. So list the diagonal block last, and none beyond it.
+                key fewer. So list the diagonal block last, and none beyond it. A short last row
+                block lines up with the end of its keys too.
         """
         op = "BlockSparseAttention.plan"
+        if num_rows < 0:
+            raise ValueError(f"{op}: num_rows must be at least 0, got {num_rows}")
         blocks = -(-num_rows // self._rows)
         _check_shape(op, "indptr", indptr, (blocks + 1,))
         _check_shape(op, "indices", indices, (None,))
@@ -88,6 +98,28 @@ class BlockSparseAttention:
         )
         self._mask = None if mask is None or blocks == 0 else _by_rows(mask, indptr)
 
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[False] = ...,
+        **options: Unpack[HeadOptions],
+    ) -> Tensor: ...
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[HeadOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
     def run(
         self,
         q: Tensor,
@@ -96,6 +128,7 @@ class BlockSparseAttention:
         *,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        return_lse: bool = False,
         scale: Scale | None = None,
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
@@ -103,14 +136,17 @@ class BlockSparseAttention:
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
         lse_base2: bool = False,
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """As `Attention.run`, with `k` and `v` as [keys, kv_heads, dim] in whole blocks."""
         op = "BlockSparseAttention.run"
+        if self._mask is not None:
+            _refuse_capture(op, self._attention, "a plan with a mask")
         return self._attention.run(
             q,
             (_as_pages(op, "k", k, self._columns), _as_pages(op, "v", v, self._columns)),
             out=out,
             lse=lse,
+            return_lse=return_lse,
             scale=scale,
             k_scale=k_scale,
             v_scale=v_scale,
@@ -202,6 +238,28 @@ class VariableBlockSparseAttention:
         )
         self._tokens = tokens
 
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[False] = ...,
+        **options: Unpack[FloatScaleOptions],
+    ) -> Tensor: ...
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[FloatScaleOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
     def run(
         self,
         q: Tensor,
@@ -210,13 +268,14 @@ class VariableBlockSparseAttention:
         *,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        return_lse: bool = False,
         scale: float | None = None,
         k_scale: float = 1.0,
         v_scale: float = 1.0,
         out_scale: float = 1.0,
         soft_cap: float | None = None,
         lse_base2: bool = False,
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """As `Attention.run`, with the heads first in every tensor, `lse` too.
 
         With several query heads to a KV head, or with heads that do not lie end to end in memory,
@@ -225,6 +284,7 @@ class VariableBlockSparseAttention:
         op, heads = "VariableBlockSparseAttention.run", self._kv_heads * self._group
         if self._tokens is None:
             raise ValueError(f"{op}: plan must be called first, got no plan")
+        _refuse_capture(op, self._attention, "a plan of variable blocks")
         rows, keys = self._tokens
         _check_shape(op, "q", q, (heads, rows, None))
         _check_shape(op, "k", k, (self._kv_heads, keys, None))
@@ -232,6 +292,8 @@ class VariableBlockSparseAttention:
         if out is None:
             out = new_output(op, q, k, v)
         _check_shape(op, "out", out, (heads, rows, None))
+        if lse is None and return_lse:
+            lse = new_lse(op, q)
         if lse is not None:
             _check_shape(op, "lse", lse, (heads, rows))
         own_out = self._new_rows(out)
@@ -251,7 +313,7 @@ class VariableBlockSparseAttention:
         for given, own in ((out, own_out), (lse, own_lse)):
             if given is not None and own is not None and own.data_ptr() != given.data_ptr():
                 self._as_rows(given).copy_(own)
-        return out
+        return (out, lse) if return_lse and lse is not None else out
 
     def _as_rows(self, tensor: Tensor) -> Tensor:
         """A view as [kv_heads, rows, group, ...]."""
@@ -262,6 +324,12 @@ class VariableBlockSparseAttention:
         view = self._as_rows(result)
         joins = len(view) == 1 or view.stride(0) == view.shape[1] * view.stride(1)
         return view if joins else view.new_empty(view.shape)
+
+
+def _refuse_capture(op: str, attention: Attention, what: str) -> None:
+    """Such a plan makes a tensor that the next one frees, and a graph would go on reading it."""
+    if attention.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{op}: {what} must run outside graph capture, got a capturing stream")
 
 
 def _check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int | None, ...]) -> None:

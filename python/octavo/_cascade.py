@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from ._arguments import KvCache, split_cache
+from ._arguments import KvCache, as_tensor, split_cache
 from ._attention import Attention
-from ._attention_options import Scale, new_output
+from ._attention_options import CascadeOptions, Scale, new_output
 from ._merge import merge_states
 from ._plans import new_lse
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _Value = TypeVar("_Value")
+# What the CPU raises after a run that has written its results.
+_FAULT = re.compile(r"Attention\.run: (request|KV head) \d+: ")
 
 
 class CascadeAttention:
@@ -84,6 +90,26 @@ class CascadeAttention:
             is_causal = causal and level is self._levels[-1]
             level.plan(rows, lens, table, kv_indptr=indptr, last_page_lens=last, causal=is_causal)
 
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        return_lse: Literal[False] = ...,
+        **options: Unpack[CascadeOptions],
+    ) -> Tensor: ...
+
+    @overload
+    def run(
+        self,
+        q: Tensor,
+        kv_cache: KvCache,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[CascadeOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
     def run(
         self,
         q: Tensor,
@@ -91,6 +117,7 @@ class CascadeAttention:
         *,
         out: Tensor | None = None,
         lse: Tensor | None = None,
+        return_lse: bool = False,
         scale: Scale | None = None,
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
@@ -99,33 +126,44 @@ class CascadeAttention:
         sinks: Tensor | None = None,
         draft_mask: Tensor | None = None,
         lse_base2: bool = False,
-    ) -> Tensor:
-        """As `Attention.run`. The output is not FP8, and the LSE goes only to a given `lse`."""
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """As `Attention.run`. The output is not FP8."""
         op = "CascadeAttention.run"
         if out is None:
             out = new_output(op, q, *split_cache(op, kv_cache))
         if lse is None:
             lse = new_lse(op, q)
+        if as_tensor(op, "out", out).itemsize == 1:
+            raise TypeError(f"{op}: out must have a 16-bit or 32-bit dtype, got {out.dtype}")
         outs = out.new_empty((len(self._levels), *out.shape))
-        lses = lse.new_empty((len(self._levels), *lse.shape))
+        lses = as_tensor(op, "lse", lse).new_empty((len(self._levels), *lse.shape))
+        faults = []
         for index, level in enumerate(self._levels):
             is_last = level is self._levels[-1]
-            level.run(
-                q,
-                kv_cache,
-                out=outs[index],
-                lse=lses[index],
-                scale=scale,
-                k_scale=k_scale,
-                v_scale=v_scale,
-                out_scale=out_scale,
-                soft_cap=soft_cap,
-                sinks=sinks if is_last else None,
-                draft_mask=draft_mask if is_last else None,
-                lse_base2=lse_base2,
-            )
+            try:
+                level.run(
+                    q,
+                    kv_cache,
+                    out=outs[index],
+                    lse=lses[index],
+                    scale=scale,
+                    k_scale=k_scale,
+                    v_scale=v_scale,
+                    out_scale=out_scale,
+                    soft_cap=soft_cap,
+                    sinks=sinks if is_last else None,
+                    draft_mask=draft_mask if is_last else None,
+                    lse_base2=lse_base2,
+                )
+            except ValueError as error:
+                if not _FAULT.match(str(error)):
+                    raise
+                faults.append(error)
         states = outs.transpose(0, 1), lses.transpose(0, 1)
-        return merge_states(*states, out=(out, lse), lse_base2=lse_base2)[0]
+        merge_states(*states, out=(out, lse), lse_base2=lse_base2)
+        if faults:
+            raise faults[0]
+        return (out, lse) if return_lse else out
 
     def _each_level(self, name: str, values: Sequence[_Value] | None) -> Sequence[_Value | None]:
         count = len(self._levels)

@@ -23,7 +23,7 @@ class WindowPools:
     be a mapping then gives each window its own value.
 
     Args:
-        windows: Each layer's or each pool's `window_left`, with None for full attention.
+        windows: Each layer's or each pool's `window_left`, with None or -1 for full attention.
     """
 
     def __init__(
@@ -38,6 +38,8 @@ class WindowPools:
         max_requests: int,
         max_query_len: int | None = None,
         layout: str = "NHD",
+        dcp_world: int = 1,
+        dcp_rank: int = 0,
         batch_invariant: bool = False,
         scratch: Tensor | None = None,
         device: torch.device | str | int = "cuda",
@@ -61,6 +63,8 @@ class WindowPools:
                 max_requests=max_requests,
                 max_query_len=max_query_len,
                 layout=layout,
+                dcp_world=dcp_world,
+                dcp_rank=dcp_rank,
                 batch_invariant=batch_invariant,
                 scratch=scratch,
                 device=device,
@@ -90,22 +94,27 @@ class WindowPools:
         kv_indptr: Tensor | Mapping[Window, Tensor] | None = None,
         last_page_lens: Tensor | Mapping[Window, Tensor] | None = None,
         causal: bool = False,
+        chunk_size: int | Mapping[Window, int | None] | None = None,
+        global_kv_lens: Tensor | Mapping[Window, Tensor] | None = None,
     ) -> None:
         """Plan one step for every window. The arguments are those of `Attention.plan`.
 
         A page wholly behind its window is never read. Either leave its entry in the table with any
         id, such as -1, or drop the entry and count only the other keys in that window's lengths.
+        Chunks need the first way. After an error, plan again before any run.
         """
         op, keys = "WindowPools.plan", self.windows
         if not isinstance(page_tables, Mapping):
             found = type(page_tables).__name__
             raise TypeError(f"{op}: page_tables must map each window to a table, got {found}")
-        for window, lens, table, indptr, last in zip(
+        for window, lens, table, indptr, last, chunk, whole in zip(
             keys,
             _spread(op, "kv_lens", kv_lens, keys),
             _spread(op, "page_tables", page_tables, keys),
             _spread(op, "kv_indptr", kv_indptr, keys),
             _spread(op, "last_page_lens", last_page_lens, keys),
+            _spread(op, "chunk_size", chunk_size, keys),
+            _spread(op, "global_kv_lens", global_kv_lens, keys),
             strict=True,
         ):
             self._pools[window].plan(
@@ -116,6 +125,8 @@ class WindowPools:
                 last_page_lens=last,
                 causal=causal,
                 window_left=window,
+                chunk_size=chunk,
+                global_kv_lens=whole,
             )
 
 
@@ -210,7 +221,9 @@ def _at_least(op: str, name: str, value: object, low: int) -> int:
 
 
 def _distinct(op: str, windows: Iterable[Window]) -> tuple[Window, ...]:
-    checked = (None if w is None else _at_least(op, "each window but None", w, 0) for w in windows)
+    if not isinstance(windows, Iterable):
+        raise TypeError(f"{op}: windows must be a sequence, got {type(windows).__name__}")
+    checked = (None if w is None else _at_least(op, "each window", w, -1) for w in windows)
     distinct = tuple(dict.fromkeys(checked))
     if not distinct:
         raise ValueError(f"{op}: windows must name at least one window, got none")

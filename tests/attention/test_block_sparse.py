@@ -124,7 +124,7 @@ def test_variable_blocks(device, heads, key_step, tokens_first):
     attn.plan(visible.to(device), row_sizes, key_sizes.to(device, torch.int32))
     options = {"scale": 0.2, "k_scale": 0.5, "v_scale": 2.0, "out_scale": 1.5, "lse_base2": True}
     attn.run(q, k, v, out=out, lse=lse, **options)
-    assert torch.equal(attn.run(q, k, v, **options), out)
+    assert all(map(torch.equal, attn.run(q, k, v, return_lse=True, **options), (out, lse)))
     for h in range(heads[1]):
         mask = visible[h].repeat_interleave(row_sizes[h], 0).repeat_interleave(key_sizes[h], 1)
         own = slice(h * group, (h + 1) * group)

@@ -75,10 +75,11 @@ def test_options_apply_once_over_all_levels(device):
     cascade.run(True, **options).check(cascade.expected(True, **options))
 
 
-def test_the_output_is_allocated_if_not_given(device):
+def test_the_results_are_allocated_if_not_given(device):
     cascade = Cascade(device, LEVELS)
-    wanted = cascade.run(True).out
-    assert torch.equal(cascade.attn.run(cascade.pool.q, cascade.pool.kv), wanted)
+    wanted = cascade.run(True)
+    out, lse = cascade.attn.run(cascade.pool.q, cascade.pool.kv, return_lse=True)
+    assert torch.equal(out, wanted.out) and torch.equal(lse, wanted.lse)
 
 
 def test_a_missing_level_is_named():

@@ -148,6 +148,14 @@ def test_another_table_at_run_time_is_read_as_it_is(device):
     batch.run(batch.planned(share_prefixes=True), page_table=table).check(batch.expected())
 
 
+def test_another_view_of_the_planned_table_is_another_table(device):
+    batch = make(device, [(1, 700)] * 2, [])
+    own = batch.indices["page_table"]
+    both = own[[0, 0, 1]]
+    batch.indices["page_table"] = both[:2]
+    batch.run(batch.planned(share_prefixes=True), page_table=both[::2]).check(batch.expected())
+
+
 def test_no_lse_is_needed_and_rows_may_be_unaligned(device):
     batch = make(device)
     q, out = batch.q.new_zeros((2, *batch.q.shape[:2], batch.dim + 1))[..., 1:]

@@ -7,7 +7,7 @@ import torch
 
 import octavo
 from attention import reference
-from attention.batch import Outputs, captured
+from attention.batch import Batch, Outputs, captured
 
 HEADS = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 64}
 PAGE = 16
@@ -118,6 +118,16 @@ def test_windows_may_differ_in_their_heads_and_pages(device):
         reference.attention(q, *kv, [3], [40], causal=True, window_left=w).check(out)
 
 
+def test_chunks_and_context_parallelism_reach_each_window(device):
+    batch = Batch(device, [1, 30], [300, 210], heads=(4, 2), dim=64).shard(2, 1)
+    attn = octavo.WindowPools([63, -1], **HEADS, max_requests=2, **batch.ranks, device=device)
+    indices, chunks = dict(batch.indices), {63: 64, -1: None}
+    tables = dict.fromkeys(chunks, indices.pop("page_table"))
+    attn.plan(**indices, page_tables=tables, causal=True, chunk_size=chunks)
+    for window, chunk_size in chunks.items():
+        batch.run(attn[window]).check(batch.expected(chunk_size=chunk_size))
+
+
 def capacities(**options):
     return octavo.window_pool_capacities(PAGES, **HEADS, max_requests=8, device="cpu", **options)
 
@@ -155,5 +165,5 @@ def test_unknown_windows_are_named():
         attn.plan(1, torch.tensor([1]), {7: table})
     with pytest.raises(TypeError, match="page_tables must map each window"):
         attn.plan(1, torch.tensor([1]), table)
-    with pytest.raises(ValueError, match="each window but None must be at least 0, got -1"):
-        octavo.WindowPools([-1], **HEADS, max_requests=1, device="cpu")
+    with pytest.raises(ValueError, match="each window must be at least -1, got -2"):
+        octavo.WindowPools([-2], **HEADS, max_requests=1, device="cpu")
