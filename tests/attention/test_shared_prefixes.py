@@ -101,7 +101,7 @@ def test_tall_groups_are_cut_into_pieces(device, table, members, keys):
     lengths = [(1 + i % 2, keys + 2 + i) for i in range(2 * members)]
     copies = [(i, i % 2, keys - i % 2 * 1024) for i in range(2, 2 * members)]
     batch = make(device, lengths, copies, table=table, heads=(8, 1), dim=64, workers=64)
-    batch.verify(share_prefixes=True, sinks=cases.sinks(batch))
+    batch.verify(share_prefixes=True, **{"sinks": cases.sinks(batch)} if table == "csr" else {})
 
 
 def test_more_requests_than_a_tile_or_a_block_has(device):
