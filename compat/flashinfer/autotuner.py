@@ -69,9 +69,11 @@ def autotune(
     tuning_buckets: Sequence[int] | None = None,
     round_up: bool | None = None,
     skip_ops: str | Collection[str] | None = None,
+    cuda_graph_profile_replays: int | None = None,
 ) -> Iterator[None]:
-    """Tunes the calls within. `tuning_buckets` and `round_up` are hints.
+    """Tunes the calls within.
 
+    `tuning_buckets`, `round_up` and `cuda_graph_profile_replays` are hints.
     Sizes always round up to a power of two, and a call tunes every smaller one too.
     """
     if tuning_buckets is not None and len(tuning_buckets) == 0:

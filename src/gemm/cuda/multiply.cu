@@ -39,7 +39,11 @@ struct Config {
   static constexpr int kDepth = kStageBytes / sizeof(T);
   static constexpr int kStages = kHalves == 1 ? 3 : 2;
   // A second block hides the first one's search for its tile, and its epilogue.
+#if __CUDA_ARCH__ >= 900
   static constexpr int kBlocksPerSm = kFloat8 && kHalves == 2 ? 1 : 2;
+#else
+  static constexpr int kBlocksPerSm = kFloat8 ? 1 : 2;  // With two, FP8 would spill on sm_80.
+#endif
 };
 
 template <int kHeight>
