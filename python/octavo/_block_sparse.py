@@ -317,7 +317,7 @@ class VariableBlockSparseAttention:
 
     def _as_rows(self, tensor: Tensor) -> Tensor:
         """A view as [kv_heads, rows, group, ...]."""
-        return tensor.unflatten(0, (self._kv_heads, self._group)).transpose(1, 2)
+        return torch.unflatten(tensor, 0, (self._kv_heads, self._group)).transpose(1, 2)
 
     def _new_rows(self, result: Tensor) -> Tensor:
         """Where the kernels write `result`: in place if its first two axes can be joined."""
@@ -346,7 +346,7 @@ def _as_pages(op: str, name: str, side: Tensor, page_size: int) -> Tensor:
     pages, rest = divmod(len(side), page_size)
     if rest != 0:
         raise ValueError(f"{op}: {name} must have a multiple of {page_size} keys, got {len(side)}")
-    return side.unflatten(0, (pages, page_size))
+    return torch.unflatten(side, 0, (pages, page_size))
 
 
 def _offsets(sizes: Tensor) -> Tensor:

@@ -107,10 +107,11 @@ class WindowPools:
         if not isinstance(page_tables, Mapping):
             found = type(page_tables).__name__
             raise TypeError(f"{op}: page_tables must map each window to a table, got {found}")
+        tables: list[Tensor] = _spread(op, "page_tables", page_tables, keys)
         for window, lens, table, indptr, last, chunk, whole in zip(
             keys,
             _spread(op, "kv_lens", kv_lens, keys),
-            _spread(op, "page_tables", page_tables, keys),
+            tables,
             _spread(op, "kv_indptr", kv_indptr, keys),
             _spread(op, "last_page_lens", last_page_lens, keys),
             _spread(op, "chunk_size", chunk_size, keys),
@@ -236,6 +237,6 @@ def _spread(
     """The value of an argument for each window."""
     if not isinstance(value, Mapping):
         return [value] * len(windows)
-    if value.keys() != set(windows):
+    if set(value) != set(windows):
         raise ValueError(f"{op}: {name} must have the keys {windows}, got {tuple(value)}")
     return [value[window] for window in windows]
