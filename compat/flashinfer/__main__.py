@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from octavo import _cli
 
 from . import __version__
 from ._engine_check import check_engine
@@ -16,8 +17,8 @@ from ._engine_check import check_engine
 def _show_config() -> int:
     print("This is not FlashInfer. It is Octavo, which serves FlashInfer's Python interface.")
     print("Its kernels are compiled ahead of time: there is no JIT cache and nothing to download.")
-    print(f"\nflashinfer {__version__} at {Path(__file__).parent}", flush=True)
-    return subprocess.call([sys.executable, "-m", "octavo", "info"])
+    print(f"\nflashinfer {__version__} at {Path(__file__).parent}")
+    return _cli.main(["info"])
 
 
 def _engine_folder(engine: str) -> Path | None:
