@@ -93,9 +93,11 @@ struct Workers {
   int tile_rows;  // Query vectors that a worker takes at once.
   int team_size;
   int num_teams;
-  int split_teams;  // Teams whose partial results fit the scratch.
-  Share* shares;    // Two for each worker of those teams, in scratch.
-  float* partials;  // As many.
+  int split_teams;    // Teams whose partial results fit the scratch.
+  int split_cost;     // What splitting and merging add to a run, in blocks.
+  Share* shares;      // Two for each worker of those teams, in scratch.
+  float* partials;    // As many.
+  bool rereads_keys;  // Requests typically have more tiles than a team takes at once.
 };
 
 struct RunParams {

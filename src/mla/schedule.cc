@@ -35,12 +35,16 @@ Workers form_teams(int num_workers, int tile_rows, int num_heads, int64_t typica
   const size_t usable = bytes - std::min(bytes, kAlignment);
   const auto split_teams = static_cast<int>(
       std::min<size_t>(usable / (bytes_per_worker(tile_rows) * team_size), num_teams));
-  if (split_teams == 0) return {tile_rows, team_size, num_teams, 0, nullptr, nullptr};
-  auto* partials = reinterpret_cast<float*>(
+  // Measured on an H100. Full tiles cost most, since their partial results overflow the L2 cache.
+  const auto rows = static_cast<int>(std::min<int64_t>(typical_rows, tile_rows));
+  Workers workers{tile_rows, team_size, num_teams, split_teams, 3 + rows * rows / 200};
+  workers.rereads_keys = typical_rows > int64_t{tile_rows} * team_size;
+  if (split_teams == 0) return workers;
+  workers.partials = reinterpret_cast<float*>(
       static_cast<char*>(scratch) + (-reinterpret_cast<uintptr_t>(scratch) & (kAlignment - 1)));
   const size_t slots = size_t{2} * split_teams * team_size;
-  auto* shares = reinterpret_cast<Share*>(partials + slots * partial_floats(tile_rows));
-  return {tile_rows, team_size, num_teams, split_teams, shares, partials};
+  workers.shares = reinterpret_cast<Share*>(workers.partials + slots * partial_floats(tile_rows));
+  return workers;
 }
 
 }  // namespace octavo::mla

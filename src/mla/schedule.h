@@ -116,32 +116,39 @@ class Line {
   };
 
   Line() = default;
-  OCTAVO_HD Line(const Workers& workers, const Census& all) {
+  OCTAVO_HD Line(const Workers& workers, const Census& all) : even_length_(0) {
     int teams = workers.num_teams;
     may_split_ = teams <= workers.split_teams || all.units < workers.split_teams;
     if (may_split_) teams = min_of(teams, workers.split_teams);
     run_ = max_of<int64_t>(quotient(all.cost + teams - 1, teams), kShortestRun);
-    // Dealing out whole units may leave some workers idle, and still beat splitting and merging.
+    // An even deal gives each team as many units, or each unit as many teams. It may leave some
+    // workers idle, and still win by making fewer segments.
     const int units_each = max_of(ceil_div(all.units, workers.num_teams), 1);
-    counts_units_ = int64_t{units_each} * all.longest <= run_ + kSplitCost;
-    if (counts_units_) {
+    const int parts =
+        may_split_ ? min_of(teams / max_of(all.units, 1), all.longest / kShortestRun - 1) : 1;
+    if (parts > 1 && ceil_div(all.longest, parts) <= run_ + Census::kSegmentCost) {
+      run_ = 1;
+      even_length_ = parts;
+    } else if (int64_t{units_each} * all.longest <= run_ + workers.split_cost) {
       run_ = units_each;
-      may_split_ = false;
+      even_length_ = 1;
     }
   }
 
   OCTAVO_HD int64_t start_of(int team) const { return team * run_; }
   OCTAVO_HD int64_t length_of(const Census& census) const {
-    return counts_units_ ? census.units : census.cost;
+    return even_length_ != 0 ? int64_t{census.units} * even_length_ : census.cost;
   }
   OCTAVO_HD int unit_length(const Census& request) const {
-    return counts_units_ ? 1 : request.longest;
+    return even_length_ != 0 ? even_length_ : request.longest;
   }
 
   // A first or last part that would be very short stays with its neighbour.
   OCTAVO_HD Teams teams_of(int64_t start, int length) const {
-    const int margin = static_cast<int>(min_of<int64_t>(run_ / 4, kShortestPart));
-    if (!may_split_ || length <= max_of(2 * margin, Census::kSegmentCost + 2)) {
+    const int margin =
+        even_length_ != 0 ? 0 : static_cast<int>(min_of<int64_t>(run_ / 4, kShortestPart));
+    if (even_length_ == 0 &&
+        (!may_split_ || length <= max_of(2 * margin, Census::kSegmentCost + 2))) {
       const int team = team_at(start + length / 2);
       return {team, team};
     }
@@ -162,7 +169,6 @@ class Line {
  private:
   static constexpr int kShortestRun = 2;
   static constexpr int kShortestPart = 3;
-  static constexpr int kSplitCost = 3;
 
   OCTAVO_HD int team_at(int64_t position) const {
     return static_cast<int>(quotient(position, run_));
@@ -170,7 +176,7 @@ class Line {
 
   int64_t run_;
   bool may_split_;
-  bool counts_units_;
+  int even_length_;  // Of every unit, in an even deal. Else 0.
 };
 
 // Walks through one worker's segments.

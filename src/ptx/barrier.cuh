@@ -48,6 +48,18 @@ class Barrier {
         : "memory");
   }
 
+  // Whether `wait` would return at once.
+  __device__ bool has_ended(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, p;\n}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
  private:
   uint64_t state_;
 };

@@ -113,6 +113,22 @@ __device__ __forceinline__ void wgmma(float (&d)[kFloats], Descriptor a, Descrip
                                                                                 accumulate);
 }
 
+// One step of k for 64 rows, which takes a quarter of a panel's room: two columns of 16-byte
+// chunks, one after the other and not swizzled.
+struct Strip {
+  static constexpr int kBytes = 2 * 64 * 16;
+  uint32_t address;
+};
+
+// The same with A in a strip.
+template <class T, int kFloats>
+__device__ __forceinline__ void wgmma(float (&d)[kFloats], Strip a, Descriptor b, bool accumulate) {
+  using Form = wgmma_shapes::Form<T, Major::kK, Major::kK>;
+  constexpr uint32_t kHigh = 8 * 16 >> 4;  // The bytes to the next 8 rows.
+  wgmma_shapes::Shape<2 * kFloats>::template run<Form, kHigh>(
+      d, Descriptor::at(a.address, Strip::kBytes / 2).low, b.low, accumulate);
+}
+
 // The same with A in four registers, as in mma.cuh. By default B is laid out as attention's values.
 template <class T, Major kB = Major::kMn, int kFloats>
 __device__ __forceinline__ void wgmma(float (&d)[kFloats], const uint32_t* a, Descriptor b,

@@ -12,10 +12,10 @@ struct Shape;
 
 // clang-format off
 #define OCTAVO_D(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-// A descriptor's high word says: 1024 bytes to the next 8 rows, 128-byte swizzle.
-#define OCTAVO_DESCRIPTOR(name, low) ".reg .b64 " name ";\nmov.b64 " name ", {%" #low ", 0x40000040};\n"
+#define OCTAVO_DESCRIPTOR(name, low, high) ".reg .b64 " name ";\nmov.b64 " name ", {%" #low ", " high "};\n"
+// B's high word says: 1024 bytes to the next 8 rows, 128-byte swizzle.
 #define OCTAVO_TEXT(n, a, b, accumulate, types, flags) \
-  OCTAVO_DESCRIPTOR("b", b) ".reg .pred p;\nsetp.ne.b32 p, %" #accumulate ", 0;\n" \
+  OCTAVO_DESCRIPTOR("b", b, "0x40000040") ".reg .pred p;\nsetp.ne.b32 p, %" #accumulate ", 0;\n" \
   "wgmma.mma_async.sync.aligned.m64n" #n "%" #types " {" OCTAVO_LIST##n "}, " a ", b, p, 1, 1%" #flags ";\n}"
 #ifdef __NVCC__
 #define OCTAVO_STRING(text) "C"(text)
@@ -27,10 +27,10 @@ struct Shape;
 #define OCTAVO_SHAPE(n, i0, i1, i2, i3, i4, i5, i6, i7) \
   template <> \
   struct Shape<n> { \
-    template <class Form> \
+    template <class Form, uint32_t kHighA = 0x40000040> \
     static __device__ __forceinline__ void run(float (&d)[(n) / 2], uint32_t a, uint32_t b, bool accumulate) { \
-      asm volatile("{\n" OCTAVO_DESCRIPTOR("a", i4) OCTAVO_TEXT(n, "a", i0, i1, i2, i3) \
-                   : OCTAVO_D##n : OCTAVO_INPUTS, "r"(a)); \
+      asm volatile("{\n" OCTAVO_DESCRIPTOR("a", i4, "%" #i5) OCTAVO_TEXT(n, "a", i0, i1, i2, i3) \
+                   : OCTAVO_D##n : OCTAVO_INPUTS, "r"(a), "n"(kHighA)); \
     } \
     template <class Form> \
     static __device__ __forceinline__ void run(float (&d)[(n) / 2], const uint32_t* a, uint32_t b, bool accumulate) { \

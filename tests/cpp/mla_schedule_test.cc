@@ -45,6 +45,7 @@ class Schedule {
     p_.table.size = p_.table_rows = 1 << 20;
     p_.workers.tile_rows = kTileRows;
     p_.workers.team_size = step.team_size;
+    p_.workers.split_cost = 3 * step.team_size;
     p_.workers.num_teams = kSms / step.team_size;
     p_.workers.split_teams = std::min(step.split_teams, p_.workers.num_teams);
 

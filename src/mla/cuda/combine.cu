@@ -15,8 +15,8 @@
 namespace octavo::mla::cuda {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kQuadsPerRow = kLatent / 4;
+constexpr int kThreads = 256;
+constexpr int kStripsPerRow = kLatent / 128;
 constexpr int kLoads = 8;  // That a thread has in flight.
 constexpr int kChoreBlocks = 8;
 
@@ -53,113 +53,123 @@ __device__ void do_chores(const RunParams& p) {
   }
 }
 
-// Four channels of one row, weighted against the largest LSE so far.
+// A lane's four channels of one row, weighted against the largest LSE so far.
 struct Total {
-  float top = -kInfinity;
-  float sum = 0;
-  float values[4] = {};
+  float top;
+  float sum;
+  float values[4];
 
-  __device__ void raise_to(float new_top) {
+  // `sum` is a partial result's weight against its `top`.
+  template <int N>
+  __device__ __forceinline__ void add(const Total* parts) {
+    float new_top = top;
+#pragma unroll
+    for (int i = 0; i < N; ++i) new_top = fmaxf(new_top, parts[i].top);
     const float keep = ptx::exp2(top - ptx::finite_or_zero(new_top));
     top = new_top;
     sum *= keep;
     for (float& value : values) value *= keep;
-  }
-
-  __device__ void add(float lse, float4 part) {
-    raise_to(fmaxf(top, lse));
-    const float weight = ptx::exp2(lse - ptx::finite_or_zero(top));
-    sum += weight;
-    values[0] += weight * part.x;
-    values[1] += weight * part.y;
-    values[2] += weight * part.z;
-    values[3] += weight * part.w;
-  }
-
-  // Joins the lanes that lie `width` apart.
-  __device__ void reduce(int width) {
-    float new_top = top;
-    for (int step = width; step < 32; step *= 2) {
-      new_top = fmaxf(new_top, __shfl_xor_sync(~0U, new_top, step));
-    }
-    raise_to(new_top);
-    for (int step = width; step < 32; step *= 2) {
-      sum += __shfl_xor_sync(~0U, sum, step);
-      for (float& value : values) value += __shfl_xor_sync(~0U, value, step);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float weight = ptx::exp2(parts[i].top - ptx::finite_or_zero(top));
+      sum += weight * parts[i].sum;
+      for (int j = 0; j < 4; ++j) values[j] += weight * parts[i].values[j];
     }
   }
 };
 
+// A strip is what a warp reads at once: a quarter of a row.
 template <class T>
-__device__ void store(const RunParams& p, const Tile& tile, int quad, float scale, Total& total) {
-  const int vector = tile.first_vector + quad / kQuadsPerRow;
+__device__ void store(const RunParams& p, const Tile& tile, int strip, float scale, Total total) {
+  const int vector = tile.first_vector + strip / kStripsPerRow;
   const int row = p.num_heads.divide(vector);
   const int head = vector - row * p.num_heads.value();
+  const int quad = strip % kStripsPerRow * 32 + threadIdx.x % 32;
   const float factor = ptx::inverse_or_zero(total.sum) * scale;
   for (float& value : total.values) value *= factor;
-  T* out = reinterpret_cast<T*>(p.out.at(row, head)) + 4 * (quad % kQuadsPerRow);
+  T* out = reinterpret_cast<T*>(p.out.at(row, head)) + 4 * quad;
   if (gpu::all_aligned(8, out)) {
     gpu::store_floats(total.values, out);
   } else {
     for (int i = 0; i < 4; ++i) out[i] = gpu::from_float<T>(total.values[i]);
   }
-  if (quad % kQuadsPerRow == 0 && p.lse.data != nullptr) {
+  if (quad == 0 && p.lse.data != nullptr) {
     *reinterpret_cast<float*>(p.lse.at(row, head)) = (total.top + __log2f(total.sum)) * p.lse_scale;
   }
 }
 
-// A warp takes `width` neighbouring quads, and its 32 / width groups of lanes share the parts. A
-// thread loads kDepth parts of kLoads / kDepth quads at once.
+// A warp reads kDepth parts of kLoads / kDepth strips at once. 2^`crew_bits` neighbouring warps
+// share a strip's parts.
 template <class T, int kDepth>
-__device__ void merge(const RunParams& p, const Share& share, int width) {
+__device__ __forceinline__ void merge(const RunParams& p, const Share& share, int crew_bits,
+                                      Total* smem) {
   constexpr int kItems = kLoads / kDepth;
   const int lane = threadIdx.x % 32;
-  const int groups = 32 / width;
-  const int strips = share.tile.rows * (kQuadsPerRow / width);
-  const int begin = strips * share.part / share.parts * width;
-  const int end = strips * (share.part + 1) / share.parts * width;
-  const int step = kThreads / 32 * width;
+  const int member = threadIdx.x / 32 & (1 << crew_bits) - 1;
+  const int crews = kThreads / 32 >> crew_bits;
+  const uint32_t strips = share.tile.rows * kStripsPerRow;
+  const int end = strips * (share.part + 1) / share.parts;
   const float scale = p.out_scale.load();
-  for (int first = begin + threadIdx.x / 32 * width; first < end; first += kItems * step) {
+  // Part 0 lies in an odd slot, and the others in even ones.
+  const int slot_floats = partial_floats(p.workers.tile_rows);
+  const int part_floats = 2 * p.workers.team_size * slot_floats;
+  const float* partials =
+      partial_of(p.workers, slot_of(p.workers, slot_of_block() / 2, share, 0) - 1);
+  for (int first = strips * share.part / share.parts; first < end; first += kItems * crews) {
+    const int own = first + (threadIdx.x / 32 >> crew_bits);
     Total totals[kItems];
-    for (int base = 0; base < share.parts; base += kDepth * groups) {
-      float lses[kLoads];
-      float4 parts[kLoads];
+    for (Total& total : totals) total = {-kInfinity};
+    for (int base = member * kDepth; base < share.parts; base += kDepth << crew_bits) {
+      Total parts[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        const int part = base + i % kDepth * groups + lane / width;
-        const int quad = first + i / kDepth * step + lane % width;
-        const float* partial =
-            partial_of(p.workers, slot_of(p.workers, slot_of_block() / 2, share, part));
-        const bool wanted = part < share.parts && quad < end;
-        const float* lse = partial + p.workers.tile_rows * kLatent + quad / kQuadsPerRow;
-        lses[i] = wanted ? __ldcg(lse) : -kInfinity;
-        parts[i] = wanted ? __ldcg(reinterpret_cast<const float4*>(partial) + quad) : float4{};
+        const int part = base + i % kDepth;
+        const int strip = own + i / kDepth * crews;
+        const float* partial = partials + (part == 0 ? slot_floats : part * part_floats);
+        parts[i] = {-kInfinity, 1};
+        if (part >= share.parts || strip >= end) continue;
+        const float4 quad = __ldcg(reinterpret_cast<const float4*>(partial) + 32 * strip + lane);
+        parts[i] = {__ldcg(partial + p.workers.tile_rows * kLatent + strip / kStripsPerRow),
+                    1,
+                    {quad.x, quad.y, quad.z, quad.w}};
       }
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) totals[i / kDepth].add(lses[i], parts[i]);
+      for (int item = 0; item < kItems; ++item)
+        totals[item].template add<kDepth>(parts + item * kDepth);
+    }
+    if (crew_bits > 0) {
+      __syncthreads();
+      smem[threadIdx.x] = totals[0];
+      __syncthreads();
+      if (member != 0) continue;
+      for (int other = 1; other < 1 << crew_bits; ++other) {
+        totals[0].template add<1>(smem + threadIdx.x + 32 * other);
+      }
     }
 #pragma unroll
     for (int item = 0; item < kItems; ++item) {
-      if constexpr (kDepth == kLoads) totals[item].reduce(width);
-      const int quad = first + item * step + lane;
-      if (lane < width && quad < end) store<T>(p, share.tile, quad, scale, totals[item]);
+      if (own + item * crews < end)
+        store<T>(p, share.tile, own + item * crews, scale, totals[item]);
     }
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) combine_kernel(const __grid_constant__ RunParams p) {
+__global__ void __launch_bounds__(kThreads, 3) combine_kernel(const __grid_constant__ RunParams p) {
   ptx::release_next_grid();
-  if (blockIdx.x < kChoreBlocks) do_chores(p);
+  if (blockIdx.x < kChoreBlocks) [[unlikely]] {
+    do_chores(p);
+    return ptx::wait_for_prior_grid();
+  }
   ptx::wait_for_prior_grid();
-  if (blockIdx.x < kChoreBlocks) return;
   const Share share = p.workers.shares[slot_of_block()];
   if (share.parts == 0) return;
-  if (share.parts <= 4) return merge<T, 4>(p, share, 32);
-  int width = 32;
-  while (width > 2 && kLoads * 32 / width < share.parts) width /= 2;
-  merge<T, kLoads>(p, share, width);
+  __shared__ Total smem[kThreads];
+  if (share.parts <= 2) return merge<T, 2>(p, share, 0, smem);
+  if (share.parts <= 4) return merge<T, 4>(p, share, 0, smem);
+  int crew_bits = 0;
+  while (kLoads << crew_bits < share.parts && 32 << crew_bits < kThreads) ++crew_bits;
+  merge<T, kLoads>(p, share, crew_bits, smem);
 }
 
 }  // namespace

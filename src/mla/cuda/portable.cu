@@ -56,7 +56,8 @@ struct Shared {
   Stage ring[kWarps][kStages];
   float4 scores[kWarps][kBands][32];
   Weights weights[kBands][32];
-  cuda::Walk<kWarps> walk;
+  cuda::Walk walk;
+  Census warp_sums[kWarps];
   Segment segment;
   bool has_segment;
 };
@@ -409,7 +410,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) mla_kernel(const __grid_consta
   Shared& smem = *reinterpret_cast<Shared*>(memory);
   ptx::wait_for_prior_grid();
   ptx::release_next_grid();
-  smem.walk.start(args.p, [] { __syncthreads(); });
+  smem.walk.template start<kWarps>(args.p, smem.warp_sums, [] { __syncthreads(); });
   while (true) {
     if (threadIdx.x == 0) smem.has_segment = smem.walk.next(args.p, smem.segment);
     __syncthreads();

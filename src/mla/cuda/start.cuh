@@ -7,16 +7,18 @@
 namespace octavo::mla::cuda {
 
 // A block's place in the batch. Lives in shared memory.
-template <int kWarps>
 class Walk {
  public:
-  // The block's first kWarps warps call this, and `sync` joins them.
-  template <class Sync>
-  __device__ void start(const RunParams& p, const Sync& sync) {
-    const PlanHeader batch{p.num_requests(), p.is_causal() ? 1 : 0};
+  // The block's first kWarps warps call this, and `sync` joins them. They borrow `room`, which is
+  // shared memory for a Census each.
+  template <int kWarps, class Sync>
+  __device__ void start(const RunParams& p, void* room, const Sync& sync) {
+    // The shuffle tells the compiler that the warp stays together in the loops below.
+    const PlanHeader batch{__shfl_sync(~0U, p.num_requests(), 0), p.is_causal() ? 1 : 0};
     const int team = blockIdx.x / p.workers.team_size;
     if (threadIdx.x == 0) {
-      batch_ = batch;
+      num_requests_ = batch.num_requests;
+      causal_ = batch.causal;
       cursor_ = Cursor({}, batch.num_requests, {});
     } else if (threadIdx.x < 3 && team < p.workers.split_teams) {
       p.workers.shares[2 * blockIdx.x + threadIdx.x - 1].parts = 0;
@@ -39,7 +41,7 @@ class Walk {
         own = one;
         own_before = before;
       };
-      line = Line(p.workers, batch::scan_in_warps<kWarps>(threadIdx.x, warp_sums_,
+      line = Line(p.workers, batch::scan_in_warps<kWarps>(threadIdx.x, static_cast<Census*>(room),
                                                           batch.num_requests, count, keep, sync));
     }
     if (Cursor::starts_at(line, team, own, own_before)) {
@@ -50,7 +52,7 @@ class Walk {
 
   // One thread calls this. It also announces a split segment to the combine kernel.
   __device__ bool next(const RunParams& p, Segment& segment) {
-    if (!cursor_.next(p, batch_, blockIdx.x, segment)) return false;
+    if (!cursor_.next(p, {num_requests_, causal_}, blockIdx.x, segment)) return false;
     const Share share = segment.share;
     if (share.parts > 1) p.workers.shares[slot_of(blockIdx.x, share.part)] = share;
     return true;
@@ -58,8 +60,8 @@ class Walk {
 
  private:
   Cursor cursor_;
-  PlanHeader batch_;
-  Census warp_sums_[kWarps];
+  int num_requests_;
+  int causal_;
 };
 
 }  // namespace octavo::mla::cuda

@@ -1,154 +1,133 @@
-// The loading warpgroup of the Hopper MLA kernel. Keys that are absent are never read: their rows
-// are zero.
+// How a value warp of the Hopper MLA kernel fills its 8 rows of each block, or with TMA the first
+// warp all of it. Keys that are absent are never read: their rows are zero.
 #pragma once
 
 #include "mla/sm90/lookup.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/fragment.cuh"
+#include "ptx/global.cuh"
 #include "ptx/tma.cuh"
 
 namespace octavo::mla::sm90 {
 
-// The arrivals that fill half a buffer: one for each warp, and one for each thread's cp.async.
+// The arrivals that fill a block: one for each loading warp, and one for each thread's gathered
+// copies.
 template <Loader kLoader>
-inline constexpr int kFillers = kLoadThreads / 32 + (kLoader == Loader::kTma ? 0 : kLoadThreads);
+inline constexpr int kFillers = kLoader == Loader::kTma
+                                    ? 1
+                                    : kValueWarps +
+                                          (kLoader == Loader::kGather ? kValueThreads : 0);
 
-// Takes the two buffers in turn, starting each segment with the first.
-class Buffers {
+// Keys that are read once should not push code and partial results out of the L2 cache: with the
+// normal policy a decode of 128 requests by 1024 keys took a fifth longer.
+__device__ __forceinline__ uint64_t policy_of(const Args& args) {
+  return args.run.workers.rereads_keys ? ptx::evict_normal_policy() : ptx::evict_first_policy();
+}
+
+// A loader makes ready for a block while its stage is still in use, and later starts the copies.
+
+class BoxLoader {
  public:
-  __device__ explicit Buffers(Smem& smem) : smem_(smem) {}
-
-  __device__ void start_segment() { index_ = 0; }
-  __device__ void advance() {
-    parities_ ^= 1 << index_;
-    index_ ^= 1;
+  BoxLoader() = default;
+  // `left` keys of the segment start at `place`.
+  __device__ __forceinline__ BoxLoader(const Args& args, RunParams::Place place, int left) {
+    const Cache& cache = args.run.cache;
+    const int valid = place.page < 0 ? 0 : min(left, kBlockKeys);
+    const auto box_of = [&](const Plane& plane, int rows) {
+      const ptx::RowBox own =
+          ptx::row_box(row_of(plane, place) - plane.data, rows, kBlockKeys, plane.inner_stride);
+      return ptx::RowBox{uniform(own.row), uniform(own.low), uniform(own.high)};
+    };
+    latent_ = box_of(cache.latent, valid);
+    rotary_ = box_of(cache.rotary, cache.rotary.data != nullptr ? valid : 0);
   }
 
-  __device__ uint32_t address() const {
-    return ptx::smem_address(smem_.keys[0]) + index_ * kTileBytes;
-  }
-  __device__ void wait_until_free(int half) const {
-    smem_.freed[index_][half].wait(parities_ >> index_ & 1);
-  }
-  __device__ ptx::Barrier& filled(int half) const { return smem_.filled[index_][half]; }
-
-  // `bits` says which of this warp's 16 rows hold keys.
-  __device__ void note_present(uint32_t bits) const {
-    reinterpret_cast<uint16_t*>(&smem_.present[index_])[threadIdx.x / 32] = bits;
-  }
-
-  // For the loaders that work row by row.
-  __device__ void finish_rows(int half) const {
-    ptx::arrive_after_copies(filled(half).address());
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) filled(half).arrive();
+  __device__ __forceinline__ void start(const Args& args, Smem& smem, uint32_t stage) const {
+    if (!ptx::elect_one()) return;
+    ptx::Barrier& filled = smem.filled[stage];
+    filled.arrive_expecting(kBlockBytes);
+#pragma unroll
+    for (int panel = 0; panel < kRotaryPanel; ++panel) {
+      ptx::load_tile(smem.block(stage) + panel * kPanelBytes, args.latent_map, filled, 64 * panel,
+                     latent_.row, latent_.low, latent_.high, policy_of(args));
+    }
+    ptx::load_tile(smem.block(stage) + kRotaryPanel * kPanelBytes, args.rotary_map, filled, 0,
+                   rotary_.row, rotary_.low, rotary_.high, policy_of(args));
   }
 
  private:
-  Smem& smem_;
-  uint32_t index_ = 0;
-  uint32_t parities_ = 3;  // A bit for each buffer.
+  ptx::RowBox latent_;
+  ptx::RowBox rotary_;
 };
 
-// Rows past the tile's end keep whatever they held, and their results are never stored.
-__device__ __forceinline__ void load_queries(const RunParams& p, Smem& smem, const Tile& tile) {
-  const int chunk = threadIdx.x % 8;
-#pragma unroll 1
-  for (int row = threadIdx.x / 8; row < tile.rows; row += kLoadThreads / 8) {
-    const int token = p.num_heads.divide(tile.first_vector + row);
-    const int head = tile.first_vector + row - token * p.num_heads.value();
-    const char* latent = p.q_latent.at(token, head) + 16 * chunk;
-    const uint32_t to = ptx::smem_address(smem.q) + ptx::swizzled<128>(row, chunk);
-#pragma unroll
-    for (int panel = 0; panel < kRotaryPanel; ++panel) {
-      ptx::copy_async(to + panel * kPanelBytes, latent + 128 * panel, true);
-    }
-    ptx::copy_async(to + kRotaryPanel * kPanelBytes, p.q_rotary.at(token, head) + 16 * chunk,
-                    p.q_rotary.data != nullptr);
-  }
-  ptx::arrive_after_copies(smem.q_filled.address());
+// In the other loaders 8 lanes copy 128 bytes, so a lane has a part in two rows of its warp's 8.
+__device__ __forceinline__ int part_row(int which) { return threadIdx.x % 32 / 8 + 4 * which; }
+
+__device__ __forceinline__ uint32_t chunk_address(uint32_t block, int which, int chunk) {
+  return block + threadIdx.x / 32 * 8 * 128 + ptx::swizzled<128>(part_row(which), chunk);
 }
 
-// Warp w copies panel w of each half, and warp 0 the rotary one too.
-__device__ __forceinline__ void load_boxes(const Args& args, const Segment& segment,
-                                           Lookup<Loader::kTma>& lookup, Buffers& buffers,
-                                           uint64_t policy) {
-  const Cache& cache = args.run.cache;
-  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-#pragma unroll 1
-  for (int block = 0, blocks = blocks_of(segment); block < blocks; ++block, buffers.advance()) {
-    const RunParams::Place own = lookup.next();
-    const int page = __shfl_sync(~0U, own.page, 0);
-    const int token = __shfl_sync(~0U, own.token, 0);
-    const int left = segment.key_end - segment.key_begin - block * kBlockKeys;
-    const int valid = __shfl_sync(~0U, page < 0 ? 0 : min(left, kBlockKeys), 0);
-    const auto box_of = [&](const Plane& plane, int rows) {
-      return ptx::row_box(plane.at(page, token) - plane.data, rows, kBlockKeys, plane.inner_stride);
-    };
-    const ptx::RowBox latent = box_of(cache.latent, valid);
-    const ptx::RowBox rotary = box_of(cache.rotary, cache.rotary.data != nullptr ? valid : 0);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool has_rotary = half == 0 && warp == 0;
-      const int panel = half * kHalfPanels + warp;
-      buffers.wait_until_free(half);
-      if (ptx::elect_one()) {
-        ptx::Barrier& filled = buffers.filled(half);
-        filled.arrive_expecting(has_rotary ? 2 * kPanelBytes : kPanelBytes);
-        ptx::load_tile(buffers.address() + panel * kPanelBytes, args.latent_map, filled, 64 * panel,
-                       latent.row, latent.low, latent.high, policy);
-        if (has_rotary) {
-          ptx::load_tile(buffers.address() + kRotaryPanel * kPanelBytes, args.rotary_map, filled, 0,
-                         rotary.row, rotary.low, rotary.high, policy);
-        }
-      }
-      __syncwarp();
-    }
-    lookup.prefetch(own);
+class RowLoader {
+ public:
+  RowLoader() = default;
+  __device__ __forceinline__ RowLoader(const Args& args, RunParams::Place own, int /*left*/)
+      : present_(__ballot_sync(~0U, __shfl_sync(~0U, own.page, 4 * threadIdx.x) >= 0)) {
+    // Two lanes of each four keep a row's rotary part.
+    const Cache& cache = args.run.cache;
+    const char* latent = row_of(cache.latent, own);
+    const char* rotary = row_of(cache.rotary, own);
+    row_ = threadIdx.x % 2 == 0 ? latent : rotary;
   }
-}
 
-// Eight lanes copy a row of a panel, so a lane has a part in four rows.
-__device__ __forceinline__ void gather_rows(const Args& args, const Segment& segment,
-                                            Lookup<Loader::kGather>& lookup, Buffers& buffers,
-                                            uint64_t policy) {
-  const Cache& cache = args.run.cache;
-  const int lane = threadIdx.x % 32;
-#pragma unroll 1
-  for (int left = blocks_of(segment); left > 0; --left, buffers.advance()) {
-    const RunParams::Place own = lookup.next();
-    const uint32_t present = __ballot_sync(~0U, own.page >= 0);
-    const char* latent[4];
-    const char* rotary[4];
+  __device__ __forceinline__ void start(const Args& args, Smem& smem, uint32_t stage) const {
+    const Part parts[2] = {part(0), part(1)};
+    note_present(smem, stage);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 4 * i + lane / 8;
-      latent[i] = ptx::shuffle_pointer(cache.latent.at(own.page, own.token), row) + lane % 8 * 16;
-      rotary[i] = ptx::shuffle_pointer(cache.rotary.at(own.page, own.token), row) + lane % 8 * 16;
+    for (int which = 0; which < 2; ++which) {
+      const uint32_t to = chunk_address(smem.block(stage), which, threadIdx.x % 8);
+      parts[which].copy_latent<kRotaryPanel>(args, to, kPanelBytes);
+      parts[which].copy_rotary(args, to);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      buffers.wait_until_free(half);
-      if (half == 0 && lane == 0) buffers.note_present(present);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = 4 * i + lane / 8;
-        const bool valid = (present >> row & 1) != 0;
-        const uint32_t to =
-            buffers.address() + threadIdx.x / 32 * 16 * 128 + ptx::swizzled<128>(row, lane % 8);
-        if (half == 0) {
-          ptx::copy_async(to + kRotaryPanel * kPanelBytes, rotary[i],
-                          valid && cache.rotary.data != nullptr, policy);
-        }
-#pragma unroll
-        for (int panel = half * kHalfPanels; panel < (half + 1) * kHalfPanels; ++panel) {
-          ptx::copy_async(to + panel * kPanelBytes, latent[i] + 128 * panel, valid, policy);
-        }
-      }
-      buffers.finish_rows(half);
-    }
-    lookup.prefetch(own);
+    ptx::arrive_after_copies(smem.filled[stage].address());
+    if (threadIdx.x % 32 == 0) smem.filled[stage].arrive();
   }
-}
+
+ protected:
+  // A lane's first 16 bytes of a row.
+  struct Part {
+    const char* latent;
+    const char* rotary;
+    bool exists;
+
+    template <int kPieces>
+    __device__ __forceinline__ void copy_latent(const Args& args, uint32_t to, int step) const {
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        ptx::copy_async(to + piece * step, latent + 128 * piece, exists, policy_of(args));
+      }
+    }
+
+    // `to` is a place in the block's first panel.
+    __device__ __forceinline__ void copy_rotary(const Args& args, uint32_t to) const {
+      ptx::copy_async(to + kRotaryPanel * kPanelBytes, rotary,
+                      exists && args.run.cache.rotary.data != nullptr, policy_of(args));
+    }
+  };
+
+  __device__ __forceinline__ Part part(int which) const {
+    const int row = part_row(which);
+    return {ptx::shuffle_pointer(row_, 4 * row) + threadIdx.x % 8 * 16,
+            ptx::shuffle_pointer(row_, 4 * row + 1) + threadIdx.x % 8 * 16,
+            (present_ >> row & 1) != 0};
+  }
+
+  __device__ __forceinline__ void note_present(Smem& smem, uint32_t stage) const {
+    if (threadIdx.x % 32 == 0) smem.present[stage][threadIdx.x / 32] = present_;
+  }
+
+ private:
+  uint32_t present_;  // A bit for each row of the warp.
+  const char* row_;
+};
 
 }  // namespace octavo::mla::sm90

@@ -7,6 +7,7 @@
 #include "mla/cuda/start.cuh"
 #include "mla/sm90/mla.h"
 #include "ptx/barrier.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace octavo::mla::sm90 {
 
@@ -14,20 +15,24 @@ namespace octavo::mla::sm90 {
 enum class Loader {
   kTma,     // A box for each panel: pages that are multiples of a block.
   kGather,  // cp.async, row by row.
-  kWiden,   // FP8 through registers, row by row.
+  kWiden,   // The same for FP8, which is then widened in place.
 };
 
-inline constexpr int kLoadThreads = 128;
-inline constexpr int kMathThreads = 256;
-inline constexpr int kMathWarps = kMathThreads / 32;
+inline constexpr int kValueWarps = 8;
+inline constexpr int kValueThreads = 32 * kValueWarps;
+inline constexpr int kScoreWarps = 4;
+inline constexpr int kScoreThreads = 32 * kScoreWarps;
+inline constexpr int kValueBarrier = 1;
+inline constexpr int kScoreBarrier = 2;
 
-// A tile of queries or a block of keys is 64 rows in nine panels of 64 channels: four for each half
-// of the latent vector, then the rotary part, which travels with the first half.
+// A block of keys is 64 rows in nine panels of 64 channels. The last holds the rotary parts, and
+// once the block is scored its weights.
 inline constexpr int kPanelBytes = 64 * 128;
-inline constexpr int kHalfPanels = 4;
-inline constexpr int kHalfBytes = kHalfPanels * kPanelBytes;
-inline constexpr int kRotaryPanel = 2 * kHalfPanels;
-inline constexpr int kTileBytes = (kRotaryPanel + 1) * kPanelBytes;
+inline constexpr int kRotaryPanel = kLatent / 64;
+inline constexpr int kBlockBytes = (kRotaryPanel + 1) * kPanelBytes;
+inline constexpr int kStages = 3;
+// Segments in use run from the one last stored to the one that the lookups have reached.
+inline constexpr int kSegments = kStages + 4;
 static_assert(kTileRows == 64 && kBlockKeys == 64);
 
 struct Args {
@@ -35,9 +40,6 @@ struct Args {
   CUtensorMap rotary_map;
   RunParams run;
   gpu::Widener widener;
-  int prefetch_keys;  // How far ahead the loader asks L2 for keys.
-  int evict_first;
-  int x_bulk;
 };
 
 // A segment has at least one block, if need be wholly masked.
@@ -45,37 +47,65 @@ __device__ __forceinline__ int blocks_of(const Segment& segment) {
   return max(ceil_div(segment.key_end - segment.key_begin, kBlockKeys), 1);
 }
 
-// What a thread hands to the thread with the same rows in the other math warpgroup.
-struct Mailbox {
-  uint4 weights[4][128];
-  float4 softmax[128];
+// threadIdx.x, read anew. What follows from threadIdx.x itself, the compiler works out before the
+// loop over the segments, and then has no registers for.
+__device__ __forceinline__ uint32_t thread() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// One of a thread's two rows of the tile.
+__device__ __forceinline__ int tile_row(int half) {
+  const uint32_t index = thread();
+  return index % 128 / 32 * 16 + index % 32 / 4 + 8 * half;
+}
+
+// Tells the compiler that a value is the same in all lanes.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
+// A place in a ring of barriers, in one register.
+template <int kSize>
+struct RingTurn {
+  uint32_t bits = 0;
+
+  __device__ uint32_t index() const { return bits / 2; }
+  __device__ uint32_t parity() const { return bits % 2; }
+  __device__ RingTurn next() const {
+    return {bits >= 2 * (kSize - 1) ? 2 * kSize - 1 - bits : bits + 2};
+  }
 };
 
+using Turn = RingTurn<kStages>;
+using SegmentTurn = RingTurn<kSegments>;
+
 struct Smem {
-  // Segment n is written after n - 2 has freed its queries, when nobody reads n - 4 any more.
-  static constexpr int kSegments = 4;
-
-  char q[kTileBytes];
-  char keys[2][kTileBytes];  // Math warpgroup i scores the blocks in buffer i.
-  Mailbox mailbox;
-  Segment segments[kSegments];  // One with no rows ends the kernel.
-  cuda::Walk<kLoadThreads / 32> walk;
-  uint64_t present[2];  // A bit for each key of a buffer. Not kept by the TMA loader.
+  char keys[kStages][kBlockBytes];
+  char q_rotary[kPanelBytes];
+  char q_strip[ptx::Strip::kBytes];  // The one step of the latent queries that no register is left
+                                     // for.
+  float factors[kTileRows];          // That finish the rows of the segment last weighed.
+  uint16_t halvings[kStages][kTileRows / 2];  // Softmax::add's result, for each 4 lanes.
+  Segment segments[kSegments];                // One with no rows ends the kernel.
+  int bad_keys[kSegments];  // A key of the segment whose table entry is bad, or -1.
+  uint32_t unannounced;     // Where the next segment goes.
+  cuda::Walk walk;
+  alignas(8) uint8_t present[kStages][kValueWarps];  // A bit for each key. Not kept by TMA.
   ptx::Barrier segment_ready[kSegments];
-  ptx::Barrier q_filled;
-  ptx::Barrier q_freed;
-  ptx::Barrier filled[2][2];  // [buffer][half]. Math warpgroup i frees the halves i.
-  ptx::Barrier freed[2][2];
+  ptx::Barrier filled[kStages];
+  ptx::Barrier weighed[kStages];
+  ptx::Barrier factors_read;
 
-  __device__ const Segment& wait_for_segment(uint32_t count) {
-    segment_ready[count % kSegments].wait(count / kSegments % 2);
-    return segments[count % kSegments];
+  __device__ const Segment& wait_for_segment(SegmentTurn turn) {
+    segment_ready[turn.index()].wait(turn.parity());
+    return segments[turn.index()];
   }
-
-  __device__ void announce_segment(const RunParams& p, uint32_t count) {
-    Segment& segment = segments[count % kSegments];
-    if (!walk.next(p, segment)) segment.share.tile.rows = 0;
-    segment_ready[count % kSegments].arrive();
+  __device__ void wait_for_block(Turn turn) { filled[turn.index()].wait(turn.parity()); }
+  __device__ uint32_t block(uint32_t stage) const {
+    return ptx::smem_address(keys[0]) + stage * kBlockBytes;
   }
 };
 static_assert(sizeof(Smem) <= 227 * 1024);

@@ -1,15 +1,37 @@
-// Writes a math warp's 16 rows of half the channels: to the output, or to a partial result.
+// Writes a segment's results: to the output, or to a partial result.
 #pragma once
 
-#include "mla/schedule.h"
-#include "mla/sm90/mla.h"
+#include "mla/sm90/shared.cuh"
 #include "ptx/fragment.cuh"
 
 namespace octavo::mla::sm90 {
 
-// One of a math thread's two rows of the tile.
-__device__ __forceinline__ int tile_row(int half) {
-  return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+__device__ __forceinline__ void store_lse(const RunParams& p, const Share& share, int row,
+                                          float lse) {
+  if (row >= share.tile.rows) return;
+  if (share.parts > 1) {
+    partial_of(p.workers, slot_of(blockIdx.x, share.part))[kTileRows * kLatent + row] = lse;
+  } else if (p.lse.data != nullptr) {
+    const int token = p.num_heads.divide(share.tile.first_vector + row);
+    const int head = share.tile.first_vector + row - token * p.num_heads.value();
+    *reinterpret_cast<float*>(p.lse.at(token, head)) = lse * p.lse_scale;
+  }
+}
+
+// `values` are a value warp's 16 rows of its half of the channels.
+__device__ __forceinline__ void store_partial(const RunParams& p, const Share& share,
+                                              const float (&values)[kLatent / 4]) {
+  auto* to = reinterpret_cast<float2*>(partial_of(p.workers, slot_of(blockIdx.x, share.part)) +
+                                       tile_row(0) * kLatent + thread() / 128 * (kLatent / 2)) +
+             thread() % 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (tile_row(half) >= share.tile.rows) return;
+#pragma unroll
+    for (int i = 0; i < kLatent / 4; i += 4) {
+      to[half * 8 * kLatent / 2 + i] = {values[i + 2 * half], values[i + 2 * half + 1]};
+    }
+  }
 }
 
 // Swaps rows and columns of the 4 x 4 words that a row's four lanes hold.
@@ -27,49 +49,23 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
-// `values` are weighted against `references`, and `sums` are the rows' whole weights.
 template <class T>
-__device__ __forceinline__ void store_results(const RunParams& p, const Share& share, int group,
-                                              const float (&values)[kLatent / 4],
-                                              const float (&references)[2],
-                                              const float (&sums)[2]) {
-  const int rows = share.tile.rows;
-  if (threadIdx.x % 128 / 32 * 16 >= rows) return;
-  const int quad_lane = threadIdx.x % 4;
+__device__ __forceinline__ void store_output(const RunParams& p, const Tile& tile,
+                                             const float (&values)[kLatent / 4]) {
+  uint32_t pairs[kLatent / 8];
+  ptx::narrow<T>(values, pairs);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = tile_row(half);
-    const bool writes_lse = row < rows && group == 0 && quad_lane == 0;
-    const float lse = references[half] + __log2f(sums[half]);
-    float factor = ptx::inverse_or_zero(sums[half]);
-    const float* own = values + 2 * half;
-    if (share.parts > 1) {
-      float* partial = partial_of(p.workers, slot_of(blockIdx.x, share.part));
-      if (writes_lse) partial[kTileRows * kLatent + row] = lse;
-      if (row >= rows) continue;
-      auto* to = reinterpret_cast<float2*>(partial + row * kLatent + group * kLatent / 2);
+    const int vector = tile.first_vector + tile_row(half);
+    const int token = p.num_heads.divide(vector);
+    auto* to = reinterpret_cast<uint4*>(p.out.at(token, vector - token * p.num_heads.value())) +
+               thread() / 128 * (kLatent / 16) + thread() % 4;
+    const bool exists = tile_row(half) < tile.rows;
 #pragma unroll
-      for (int i = 0; i < kLatent / 4; i += 4) {
-        to[i + quad_lane] = {own[i] * factor, own[i + 1] * factor};
-      }
-      continue;
-    }
-    const int token = p.num_heads.divide(share.tile.first_vector + row);
-    const int head = share.tile.first_vector + row - token * p.num_heads.value();
-    if (writes_lse && p.lse.data != nullptr) {
-      *reinterpret_cast<float*>(p.lse.at(token, head)) = lse * p.lse_scale;
-    }
-    factor *= p.out_scale.load();
-    auto* to = reinterpret_cast<uint4*>(p.out.at(token, head) + group * kLatent) + quad_lane;
-#pragma unroll
-    for (int i = 0; i < kLatent / 4; i += 16) {
-      uint32_t words[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        words[j] = ptx::pack_pair<T>(own[i + 4 * j] * factor, own[i + 4 * j + 1] * factor);
-      }
+    for (int i = half; i < kLatent / 8; i += 8) {
+      uint32_t words[4] = {pairs[i], pairs[i + 2], pairs[i + 4], pairs[i + 6]};
       transpose_in_quad(words);
-      if (row < rows) to[i / 4] = {words[0], words[1], words[2], words[3]};
+      if (exists) to[i / 8 * 4] = {words[0], words[1], words[2], words[3]};
     }
   }
 }

@@ -65,6 +65,21 @@ TEST_F(HopperPtx, BarriersHandOverABuffer) {
   EXPECT_EQ(out.read(), numbered(256 * 9));
 }
 
+__global__ void has_ended_kernel(int* out) {
+  __shared__ ptx::Barrier barrier;
+  barrier.init(2);
+  for (int arrivals = 0; arrivals < 3; ++arrivals) {
+    out[arrivals] = barrier.has_ended(0) ? 1 : 0;
+    barrier.arrive();
+  }
+}
+
+TEST_F(HopperPtx, HasEndedAsksWithoutWaiting) {
+  const DeviceArray<int> out(3);
+  has_ended_kernel<<<1, 1>>>(out.data());
+  EXPECT_EQ(out.read(), (std::vector<int>{0, 0, 1}));
+}
+
 // Two warps take turns at appending their number to `order`.
 __global__ void named_barrier_kernel(int* order, int turns) {
   __shared__ int count;
@@ -251,6 +266,47 @@ TEST_F(HopperPtx, WgmmaFromSharedMemory) {
   check_wgmma<__half, 128, false>();
   check_wgmma<__nv_bfloat16, 128, false>();
 }
+
+// A is 64 x 16 in a strip and B' 256 x 64, of which 16 columns count. Or A is in a panel and B 16 x
+// 256.
+template <bool kTransposedB>
+__global__ void __launch_bounds__(128) strip_kernel(const __half* a, const __half* b, float* d) {
+  __shared__ __align__(1024) char panels[256 * 128];
+  __shared__ __align__(1024) char strip[64 * 128];
+  float accumulator[128];
+  const int row = threadIdx.x / 2;
+  const int chunk = threadIdx.x % 2;
+  const uint32_t offset = kTransposedB ? ptx::swizzled<128>(row, chunk) : 16 * (64 * chunk + row);
+  *reinterpret_cast<uint4*>(strip + offset) = reinterpret_cast<const uint4*>(a)[threadIdx.x];
+  const ptx::Descriptor smem_b =
+      kTransposedB ? to_panels(panels, b, 16, 256) : to_panels(panels, b, 256, 64);
+  ptx::wgmma_fence();
+  if constexpr (kTransposedB) {
+    ptx::wgmma<__half, ptx::Major::kMn>(accumulator, ptx::Descriptor::at(ptx::smem_address(strip)),
+                                        smem_b, false);
+  } else {
+    ptx::wgmma<__half>(accumulator, ptx::Strip{ptx::smem_address(strip)}, smem_b, false);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(accumulator);
+  store_accumulator(d, accumulator);
+}
+
+template <bool kTransposedB>
+void check_widest_wgmma() {
+  const auto a = small_integers<__half>(64 * 16, 3);
+  const auto b = small_integers<__half>(256 * 64, 4);
+  const DeviceArray<__half> device_a(a);
+  const DeviceArray<__half> device_b(b);
+  const DeviceArray<float> d(64 * 256);
+  strip_kernel<kTransposedB><<<1, 128>>>(device_a.data(), device_b.data(), d.data());
+  EXPECT_EQ(d.read(), product(a, b, 64, 256, 16, kTransposedB ? 256 : 1, kTransposedB ? 1 : 64));
+}
+
+TEST_F(HopperPtx, WgmmaFromAStrip) { check_widest_wgmma<false>(); }
+
+TEST_F(HopperPtx, WgmmaFromSharedMemoryWithTransposedB) { check_widest_wgmma<true>(); }
 
 TEST_F(HopperPtx, WgmmaFromRegistersWithTransposedB) {
   check_wgmma<__half, 64, true>();
