@@ -24,9 +24,9 @@ __device__ __forceinline__ void multicast_tile(uint32_t to, const CUtensorMap& m
 
 // A hint with no effect on results, so it may precede wait_for_prior_grid.
 __device__ __forceinline__ void prefetch_tile(const CUtensorMap& map, int c0, int c1, int c2,
-                                              int c3) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+                                              int c3, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+               "r"(c0), "r"(c1), "r"(c2), "r"(c3), "l"(policy)
                : "memory");
 }
 
@@ -53,12 +53,18 @@ __device__ __forceinline__ void store_matrices_transposed(uint32_t address,
       : "memory");
 }
 
-// base + index * stride in one instruction, which the compiler cannot split so as to keep the
-// 64-bit products of many indices in registers.
-__device__ __forceinline__ const char* strided(const char* base, uint32_t index, uint32_t stride) {
-  const char* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
-  return address;
+// Stores four floats in any block of the cluster, and counts their bytes on a barrier there.
+__device__ __forceinline__ void send_to_block(uint32_t to, uint32_t barrier, float4 values) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+      :
+      : "r"(to), "r"(barrier), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
+// Makes this thread's Barrier::init visible to the cluster after a relaxed cluster barrier.
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 }  // namespace octavo::ptx

@@ -3,6 +3,7 @@
 // The weights are wgmma's first operand, one half for each warpgroup, so that 16 rows of A cost no
 // more than 16. Sums then pass through shared memory in float32, where they turn back into rows,
 // and where the blocks of a cluster that has split k add theirs up in the order of their ranks.
+#include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
 #include "gemm/sm90/load.cuh"
 #include "gemm/sm90/results.cuh"
@@ -11,17 +12,21 @@
 namespace octavo::gemm::sm90 {
 namespace {
 
+constexpr int kSliceBytes = 32 * kMathWarps * sizeof(float4);
+
 template <class Element, int kHalf>
 struct Config {
   using T = Element;
   static constexpr bool kScaled = sizeof(T) == 1;
   static constexpr int kHalfRows = kHalf;
   static constexpr int kSlices = kHalfRows / 64;  // Of a half, one for each wgmma.
+  static constexpr int kPartBytes = kSlices * kSliceBytes;
   static constexpr int kPitch =
       2 * kHalfRows + 4;  // Of a row of sums, which avoids bank conflicts.
 };
 
-// The ring follows, and then the sums. With a single tile the sums reuse the ring.
+// The ring follows, and then the sums. When k is split the parts of the sums land there instead, and
+// the sums reuse the ring.
 struct alignas(1024) Smem {
   Control control;
   StageScales<kFewRows> scales[kMaxStages];
@@ -38,43 +43,81 @@ class MathWarp {
         half_(warp / 4) {}
 
   __device__ void run() {
-    const Plan& plan = args_.plan;
-    char* ring = reinterpret_cast<char*>(&smem_ + 1);
-    auto* sums =
-        reinterpret_cast<float*>(plan.splits > 1 ? ring : ring + plan.stages * plan.stage_bytes());
     for (uint32_t count = 0;; ++count) {
       const Tile tile = smem_.control.take(count);
       if (tile.rows < 0) return;
       if (tile.rows <= 16) {
-        multiply<16>(sums);
+        multiply<16>(tile);
       } else if (tile.rows <= 32) {
-        multiply<32>(sums);
+        multiply<32>(tile);
       } else {
-        multiply<64>(sums);
+        multiply<64>(tile);
       }
-      if (plan.splits > 1) {
-        sync_cluster();
-      } else {
-        sync_math_warps();
-      }
-      finish(tile, sums);
-      if (plan.splits > 1) {
-        __cluster_barrier_arrive_relaxed();
-        __cluster_barrier_wait();
-      }
+      const int rows = splits() > 1 ? add_parts(tile) : tile.rows;
+      sync_math_warps();
+      trace(args_, 5, 128);
+      finish(tile, rows);
+      trace(args_, 6, 128);
     }
   }
 
  private:
   static __device__ void sync_math_warps() { ptx::named_sync(1, 32 * kMathWarps); }
 
+  __device__ int splits() const { return args_.plan.splits; }
+  __device__ char* ring() const { return reinterpret_cast<char*>(&smem_ + 1); }
+  __device__ char* after_ring() const { return ring() + args_.plan.stages * args_.stage_bytes; }
+  __device__ float* sums() const {
+    return reinterpret_cast<float*>(splits() > 1 ? ring() : after_ring());
+  }
+  // Where this thread's share of a part of an octet lands.
+  __device__ float4* part(int index, int slice) const {
+    return reinterpret_cast<float4*>(after_ring() + index * Cfg::kPartBytes) +
+           (slice * kMathWarps + warp_) * 32 + thread_among<32>();
+  }
+
+  // Writes this thread's share of an octet, 8 rows of the sums.
+  __device__ __forceinline__ void put(int octet, int slice, float4 values) const {
+    const int lane = thread_among<32>();
+    float* own = sums() + (8 * octet + 2 * (lane % 4)) * Cfg::kPitch + half_ * Cfg::kHalfRows +
+                 64 * slice + warp_ % 4 * 16 + lane / 4;
+    own[0] = values.x;
+    own[Cfg::kPitch] = values.y;
+    own[8] = values.z;
+    own[Cfg::kPitch + 8] = values.w;
+  }
+
+  // Octets are dealt to the blocks in turn. Each adds the parts of its own, and returns their rows.
+  __device__ __forceinline__ int add_parts(const Tile& tile) const {
+    const int octets = (ceil_div(tile.rows, 8) + splits() - 1 - args_.rank()) >> (__ffs(splits()) - 1);
+    ptx::Barrier& landed = smem_.control.parts_landed;
+    if (threadIdx.x == kThreads - 1) landed.arrive_expecting(octets * splits() * Cfg::kPartBytes);
+    landed.wait(0);
+    for (int octet = 0; octet < octets; ++octet) {
+#pragma unroll
+      for (int slice = 0; slice < Cfg::kSlices; ++slice) {
+        float4 sum{};
+#pragma unroll 1
+        for (int rank = 0; rank < splits(); rank += 2) {
+          const float4 a = *part(octet * splits() + rank, slice);
+          const float4 b = *part(octet * splits() + rank + 1, slice);
+          sum = {sum.x + a.x + b.x, sum.y + a.y + b.y, sum.z + a.z + b.z, sum.w + a.w + b.w};
+        }
+        put(octet, slice, sum);
+      }
+    }
+    return 8 * octets;
+  }
+
   template <int kRows>
-  __device__ __forceinline__ void multiply(float* sums) {
+  __device__ __forceinline__ void multiply(const Tile& tile) {
     const int lane = thread_among<32>();
     const StepRange steps(args_);
     float sum[Cfg::kSlices][kRows / 2] = {};
     for (int step = steps.begin; step < steps.end; ++step, reader_.advance()) {
       const auto stage = ptx::Descriptor::at(reader_.wait());
+      if (step == steps.begin) trace(args_, 2, 128);
+      if (step == (steps.begin + steps.end) / 2) trace(args_, 3, 128);
       const ptx::Descriptor rows = stage + 2 * Cfg::kHalfRows * kStepBytes;
 #pragma unroll
       for (int slice = 0; slice < Cfg::kSlices; ++slice) {
@@ -110,61 +153,59 @@ class MathWarp {
       }
       reader_.free(reader_.stage());
     }
-    sync_math_warps();  // Whatever lay where the sums go has now been read.
-    float* own =
-        sums + 2 * (lane % 4) * Cfg::kPitch + half_ * Cfg::kHalfRows + warp_ % 4 * 16 + lane / 4;
+    trace(args_, 4, 128);
+    const auto each_share = [&](auto&& use) {
 #pragma unroll
-    for (int slice = 0; slice < Cfg::kSlices; ++slice) {
+      for (int octet = 0; octet < kRows / 8; ++octet) {
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) {
-        own[(i / 4 * 8 + i % 2) * Cfg::kPitch + 64 * slice + i / 2 % 2 * 8] = sum[slice][i];
+        for (int slice = 0; slice < Cfg::kSlices; ++slice) {
+          const float* own = sum[slice] + 4 * octet;
+          use(octet, slice, float4{own[0], own[1], own[2], own[3]});
+        }
       }
+    };
+    if (splits() == 1) {
+      sync_math_warps();  // The last tile's sums have been read.
+      each_share([&](int octet, int slice, float4 values) { put(octet, slice, values); });
+      return;
     }
+    const float4* first_part = part(args_.rank(), 0);
+    each_share([&](int octet, int slice, float4 values) {
+      if (8 * octet >= tile.rows) return;
+      const int owner = octet & (splits() - 1);
+      ptx::send_to_block(ptx::address_in_block(first_part, owner) + (octet - owner) * Cfg::kPartBytes + slice * kSliceBytes,
+                         ptx::address_in_block(&smem_.control.parts_landed, owner), values);
+    });
   }
 
-  // Eight sums of the whole of k, plus their biases.
-  __device__ __forceinline__ void total(float (&values)[8], const float* sums, int weight,
-                                        int b_row) const {
-    const auto add = [&](const void* from) {
-      const float4 low = static_cast<const float4*>(from)[0];
-      const float4 high = static_cast<const float4*>(from)[1];
-      const float parts[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += parts[i];
-    };
-    if (args_.plan.splits == 1) {
-      add(sums);
-    } else {
-#pragma unroll 1
-      for (int rank = 0; rank < args_.plan.splits; rank += 2) {
-        add(__cluster_map_shared_rank(sums, rank));
-        add(__cluster_map_shared_rank(sums, rank + 1));
-      }
-    }
+  // Eight sums, plus their biases.
+  __device__ __forceinline__ void read(float (&values)[8], const float* from, int weight,
+                                       int b_row) const {
+    gpu::load_floats(from, values);
     if (args_.p.bias.data != nullptr) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += bias_of(args_.p, weight, b_row + i);
     }
   }
 
-  // A thread takes 8 columns of a row. The warps of the whole cluster take turns down the rows.
-  __device__ __forceinline__ void finish(const Tile& tile, const float* sums) const {
+  // A thread takes 8 columns of a row. This block has `rows` rows of sums.
+  __device__ __forceinline__ void finish(const Tile& tile, int rows) const {
     const Params& p = args_.p;
-    const int splits = args_.plan.splits;
     const int row_shift = __ffs(args_.tile_columns / 8) - 1;
     const int lane = thread_among<32>();
     const int in_tile = 8 * (lane & ((1 << row_shift) - 1));
     const int column = tile.column + in_tile;
-    for (int first = 32 * (warp_ * splits + args_.rank()) >> row_shift; first < tile.rows;
-         first += 32 * kMathWarps * splits >> row_shift) {
-      const int row = first + (lane >> row_shift);
+#pragma unroll 1
+    for (int first = 32 * warp_ >> row_shift; first < rows; first += 32 * kMathWarps >> row_shift) {
+      const int own_row = first + (lane >> row_shift);
+      const int row = (own_row / 8 * splits() + args_.rank()) * 8 + own_row % 8;
       const bool wanted = row < tile.rows && column < p.n;
-      const float* own = sums + row * Cfg::kPitch + in_tile;
-      float values[8] = {};
-      total(values, own, tile.weight, column + args_.half_start[0]);
+      const float* own = sums() + own_row * Cfg::kPitch + in_tile;
+      float values[8];
+      read(values, own, tile.weight, column + args_.half_start[0]);
       if (p.gated()) {
-        float ups[8] = {};
-        total(ups, own + Cfg::kHalfRows, tile.weight, column + args_.half_start[1]);
+        float ups[8];
+        read(ups, own + Cfg::kHalfRows, tile.weight, column + args_.half_start[1]);
         apply_gate<8>(GateFunction(p.gate, tile.weight), values, ups);
       } else if (p.epilogue == Epilogue::kReluSquared) {
 #pragma unroll
@@ -208,10 +249,13 @@ __global__ void __launch_bounds__(kThreads, Cfg::kSlices == 1 ? 2 : 1)
   auto& smem = *reinterpret_cast<Smem*>(raw_smem);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   prepare<Cfg::kScaled>(args, smem.control);
+  constexpr bool kTrades = Cfg::kScaled && Cfg::kSlices == 1;
   if (warp < kLoadWarps) {
+    if constexpr (kTrades) ptx::shrink_registers<48>();
     load<kFewRows, Cfg::kScaled, false>(args, smem.control, raw_smem + sizeof(Smem), smem.scales,
                                         warp);
   } else {
+    if constexpr (kTrades) ptx::grow_registers<96>();
     MathWarp<Cfg>(args, smem, warp - kLoadWarps).run();
   }
 }
@@ -220,13 +264,18 @@ template <class Cfg>
 void launch(const Params& p, const Plan& plan, Stream stream) {
   const int ring_bytes = plan.stages * plan.stage_bytes();
   const int sum_bytes = plan.tile_rows * Cfg::kPitch * static_cast<int>(sizeof(float));
-  const int bytes = static_cast<int>(sizeof(Smem)) +
-                    (plan.splits > 1 ? max_of(ring_bytes, sum_bytes) : ring_bytes + sum_bytes);
+  const int part_bytes = max_of(plan.tile_rows / 8, plan.splits) * Cfg::kPartBytes;
+  const int bytes =
+      static_cast<int>(sizeof(Smem)) + ring_bytes + (plan.splits > 1 ? part_bytes : sum_bytes);
   gpu::launch<few_rows_kernel<Cfg>>({dim3(plan.blocks), kThreads, bytes, stream, plan.cluster()},
                                     make_args(p, plan));
 }
 
 }  // namespace
+
+#ifdef X_TRACE
+extern "C" __attribute__((visibility("default"))) void read_trace(void* to) { cudaMemcpyFromSymbol(to, trace_log, sizeof(trace_log)); }
+#endif
 
 void launch_few_rows(const Params& p, const Plan& plan, Stream stream) {
   if (p.a.dtype != DType::kFloat8E4M3) {

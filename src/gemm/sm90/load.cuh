@@ -8,6 +8,7 @@
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace octavo::gemm::sm90 {
 
@@ -15,6 +16,8 @@ namespace octavo::gemm::sm90 {
 template <bool kScaled>
 __device__ __forceinline__ void prepare(const Args& args, Control& control) {
   const int thread = static_cast<int>(threadIdx.x);
+  trace(args, 0, 128);
+  trace(args, 7, 128);
   if (thread < kMaxStages) {
     const int by_tma = args.gathers() ? 1 : 2;
     control.filled[thread].init(by_tma + (kScaled || args.gathers() ? kRowThreads : 0));
@@ -23,15 +26,17 @@ __device__ __forceinline__ void prepare(const Args& args, Control& control) {
       control.tile_ready[thread].init(1);
       control.tile_taken[thread].init(kLoadWarps - 1 + kMathWarps);
     }
-    ptx::fence_async_proxy();
+    if (thread == 0) control.parts_landed.init(1);
+    ptx::fence_barrier_init();
   } else if (thread == 32) {
     ptx::prefetch_map(args.b_map);
     if (!args.gathers()) ptx::prefetch_map(args.a_map);
   }
-  if (args.plan.sharers > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
+  if (args.plan.cluster() > 1) __cluster_barrier_arrive_relaxed();
+  __syncthreads();
+  // Only those who will reach into other blocks need wait for them.
+  if (args.plan.sharers > 1 || (args.plan.splits > 1 && thread >= 32 * kLoadWarps)) {
+    __cluster_barrier_wait();
   }
 }
 
@@ -47,7 +52,7 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
     for (int half = 0; half < 2; ++half) {
       if (plan.sharers == 1 || half == own_half)
         ptx::prefetch_tile(args.b_map, step * (kStepBytes / 2), tile.column + args.half_start[half],
-                           tile.weight, 0);
+                           tile.weight, 0, policy);
     }
   };
   Cursor at;
@@ -65,7 +70,7 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
       }
       control.freed[at.stage].wait(at.parity ^ 1);
       ptx::Barrier& filled = control.filled[at.stage];
-      const uint32_t to = ring + at.stage * plan.stage_bytes();
+      const uint32_t to = ring + at.stage * args.stage_bytes;
       const int k = step * (kStepBytes / 2);
       if (ptx::elect_one()) {
         filled.arrive_expecting(2 * half_bytes);
@@ -78,15 +83,6 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
             ptx::load_tile(to + half * half_bytes, args.b_map, filled, k,
                            tile.column + args.half_start[half], tile.weight, 0, policy);
           }
-        }
-      }
-      if (plan.rolling_prefetch != 0) {
-        const int ahead = step + plan.rolling_prefetch;
-        if (ahead < steps.end) {
-          prefetch(tile, ahead);
-        } else if (ahead - steps.end < steps.end - steps.begin) {
-          const Tile next = control.peek(count + 1);
-          if (next.rows >= 0) prefetch(next, ahead - steps.end + steps.begin);
         }
       }
       at.advance(plan.stages);
@@ -142,41 +138,41 @@ struct NoScales {
   __device__ NoScales(const Args&, const Tile&, int, int) {}
 };
 
-// Eight threads copy each row, so one thread has the same 16 bytes of every eighth row.
+// Eight threads copy each row, so one thread has the same 16 bytes of every eighth row. These warps
+// are bound by their instruction count, so each copy's offset is kept ready in one register.
 template <int kMaxRows>
 class RowGatherer {
  public:
   __device__ RowGatherer(const Args& args, const Tile& tile, int thread, int step)
-      : stride_(static_cast<uint32_t>(args.p.a.row_stride)),
-        rows_(tile.rows),
-        bytes_left_(args.k_bytes - step * kStepBytes - thread % 8 * 16),
+      : bytes_left_(args.k_bytes - step * kStepBytes - thread % 8 * 16),
         place_(ptx::swizzled<kStepBytes>(thread / 8, thread % 8)),
-        from_(args.p.a.at(tile.a_batch, 0) + step * kStepBytes + thread % 8 * 16) {
-    const int32_t* own = args.p.source_rows + tile.first_row + thread / 8;
-    const int rows_left = rows_ - thread / 8;
-#pragma unroll
-    for (int i = 0; i < kMaxRows / 8; ++i) sources_[i] = 8 * i < rows_left ? own[8 * i] : 0;
-  }
-
-  __device__ void load_step(uint32_t panel) {
+        from_(args.p.a.at<uint4>(tile.a_batch, 0) + step * 8 + thread % 8) {
+    const int32_t* own = args.p.source_rows + tile.first_row;
+    const auto stride = static_cast<uint32_t>(args.p.a.row_stride) / 16;
 #pragma unroll
     for (int i = 0; i < kMaxRows / 8; ++i) {
-      if (8 * i < rows_) {
-        ptx::copy_async(panel + place_ + i * 8 * kStepBytes,
-                        ptx::strided(from_, sources_[i], stride_), bytes_left_ > 0);
-      }
+      offsets_[i] = tile.rows > 0 ? own[min_of(8 * i + thread / 8, tile.rows - 1)] * stride : 0;
     }
-    from_ += kStepBytes;
+    ptx::pin(offsets_);
+  }
+
+  template <int kRows>
+  __device__ void load_step(uint32_t panel) {
+    uint32_t to = panel + place_;
+    asm volatile("" : "+r"(to), "+l"(from_));
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) {
+      ptx::copy_async(to + i * 8 * kStepBytes, from_ + offsets_[i], bytes_left_ > 0);
+    }
+    from_ += 8;
     bytes_left_ -= kStepBytes;
   }
 
  private:
-  uint32_t stride_;
-  int rows_;
   int bytes_left_;
   uint32_t place_;
-  const char* from_;
-  uint32_t sources_[kMaxRows / 8];
+  const uint4* from_;
+  uint32_t offsets_[kMaxRows / 8];  // In units of 16 bytes.
 };
 
 template <int kMaxRows, bool kScaled>
@@ -193,16 +189,19 @@ __device__ __forceinline__ void load_rows(const Args& args, Control& control, ui
     std::conditional_t<kScaled, ScaleLoader<kMaxRows>, NoScales> scale_loader(args, tile, thread,
                                                                               steps.begin);
     const auto each_step = [&](bool copies, auto&& load) {
+#pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step, at.advance(plan.stages)) {
         control.freed[at.stage].wait(at.parity ^ 1);
-        load(panels + at.stage * plan.stage_bytes(), step);
+        load(panels + at.stage * args.stage_bytes, step);
         if constexpr (kScaled) scale_loader.load_step(scales[at.stage]);
         if (copies) ptx::arrive_after_copies(control.filled[at.stage].address());
       }
     };
     if (args.gathers()) {
       RowGatherer<kMaxRows> gatherer(args, tile, thread, steps.begin);
-      each_step(true, [&](uint32_t panel, int) { gatherer.load_step(panel); });
+      with_rounded_rows<kMaxRows>(tile.rows, [&]<int kRows>() {
+        each_step(true, [&](uint32_t panel, int) { gatherer.template load_step<kRows>(panel); });
+      });
     } else if (kScaled || first_warp) {
       const int rows = round_up(tile.rows, plan.box_rows);
       each_step(kScaled, [&](uint32_t panel, int step) {
@@ -233,6 +232,7 @@ __device__ __forceinline__ void load(const Args& args, Control& control, const c
     load_weights(args, control, ptx::smem_address(ring));
   } else {
     ptx::wait_for_prior_grid();
+    trace(args, 1, 96);
     if (args.plan.release_early != 0) ptx::release_next_grid();
     load_rows<kMaxRows, kScaled>(args, control, ptx::smem_address(ring), scales, warp == 2);
     if (warp == 2) ptx::release_next_grid();

@@ -36,7 +36,9 @@ class MathWarp {
       const Tile tile = control_.take(count);
       if (tile.rows < 0) return;
       Sums sums;
-      multiply_fitting<kRowUnit>(tile.rows, sums);
+      with_rounded_rows<kManyRows>(tile.rows, [&]<int kRows>() {
+        multiply(first<kRows / 2>(sums[0]), first<kRows / 2>(sums[1]));
+      });
       finish(tile, sums);
     }
   }
@@ -44,25 +46,17 @@ class MathWarp {
  private:
   using Sums = float[2][kManyRows / 2];
 
-  template <int kRows>
-  __device__ __forceinline__ void multiply_fitting(int rows, Sums& sums) {
-    if constexpr (kRows < kManyRows) {
-      if (rows > kRows) return multiply_fitting<kRows + kRowUnit>(rows, sums);
-    }
-    multiply(first<kRows / 2>(sums[0]), first<kRows / 2>(sums[1]));
-  }
-
+  // Waiting for each step frees its stage soonest; the other warpgroup fills the gap.
   template <int kCount>
   __device__ __forceinline__ void multiply(float (&low)[kCount], float (&high)[kCount]) {
-    int previous = 0;
-    ptx::pin(low);
-    ptx::pin(high);
     int step = 0;
 #pragma unroll 1
     do {
       const auto stage = ptx::Descriptor::at(reader_.wait());
       const ptx::Descriptor weights = stage + warpgroup_ * 64 * kStepBytes;
       const ptx::Descriptor rows = stage + 2 * kHalfBytes;
+      ptx::pin(low);
+      ptx::pin(high);
       ptx::wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kStepBytes; k += 32) {
@@ -70,22 +64,13 @@ class MathWarp {
         ptx::wgmma<T>(high, weights + kHalfBytes + k, rows + k, step > 0 || k > 0);
       }
       ptx::wgmma_commit();
-#ifdef X_WAIT0
-      ptx::wgmma_wait<0>();
-      reader_.free(reader_.stage());
-#else
-      ptx::wgmma_wait<1>();
-      reader_.free(previous, step > 0);
-      previous = reader_.stage();
-#endif
+      const int used = reader_.stage();
       reader_.advance();
+      ptx::wgmma_wait<0>();
+      ptx::pin(low);
+      ptx::pin(high);
+      reader_.free(used);
     } while (++step < args_.steps);
-    ptx::wgmma_wait<0>();
-    ptx::pin(low);
-    ptx::pin(high);
-#ifndef X_WAIT0
-    reader_.free(previous);
-#endif
   }
 
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums) {

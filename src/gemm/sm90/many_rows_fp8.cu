@@ -32,17 +32,10 @@ class MathWarp {
         warp_(warp) {}
 
   __device__ void run() {
-#ifdef X_TURNS
-    if (warp_ / 4 == 1) ptx::named_arrive(1, 256);
-#endif
     for (uint32_t count = 0;; ++count) {
       const Tile tile = smem_.control.take(count);
       if (tile.rows < 0) return;
-#ifdef X_TURNS
-      if (true) {
-#else
       if (warp_ / 4 * 64 < tile.rows) {
-#endif
         Sums sums = {};
         multiply(sums);
         finish(tile, sums);
@@ -60,57 +53,57 @@ class MathWarp {
 
   static __device__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
+  // What a thread needs of a stage.
+  struct Step {
+    ptx::Descriptor weights;
+    float upper;  // The scales of its two rows.
+    float lower;
+    float2 halves;
+  };
+
+  __device__ __forceinline__ Step wait_for_step() {
+    const auto weights = ptx::Descriptor::at(reader_.wait());
+    const StageScales<kManyRowsFp8>& scales = smem_.scales[reader_.stage()];
+    const float* rows = scales.rows + 16 * warp_ + lane() / 4;
+    return {weights, rows[0], rows[8], reinterpret_cast<const float2&>(scales.halves)};
+  }
+
+  // A warpgroup must scale one product and start the next while the other's runs. Nothing else fits
+  // into that time, so it turns to the next stage while its own last product runs.
   __device__ __forceinline__ void multiply(Sums& sums) {
+    Step step = wait_for_step();
+    int steps_left = args_.steps;
 #pragma unroll 1
-    for (int step = 0; step < args_.steps; ++step, reader_.advance()) {
-      const uint32_t address = reader_.wait();
-      const auto stage = ptx::Descriptor::at(address);
-      const ptx::Descriptor rows = stage + kBlocks * kBlockBytes + warp_ / 4 * 64 * kStepBytes;
-      const StageScales<kManyRowsFp8>& scales = smem_.scales[reader_.stage()];
-      const float upper = scales.rows[16 * warp_ + lane() / 4];
-      const float lower = scales.rows[16 * warp_ + lane() / 4 + 8];
-      const auto halves = reinterpret_cast<const float2&>(scales.halves);
-#ifdef X_RS
-      uint32_t a[4][4];
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        ptx::load_matrices(a[k],
-                           address + kBlocks * kBlockBytes +
-                               ptx::swizzled<128>(16 * warp_ + lane() % 16, 2 * k + lane() / 16));
-      }
-#endif
+    do {
+      const int used = reader_.stage();
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
+        const ptx::Descriptor weights = step.weights + block * kBlockBytes;
+        const ptx::Descriptor rows =
+            step.weights + kBlocks * kBlockBytes + warp_ / 4 * 64 * kStepBytes;
         float part[64];
-#ifdef X_TURNS
-        ptx::named_sync(1 + warp_ / 4, 256);
-#endif
         ptx::pin(part);
         ptx::wgmma_fence();
 #pragma unroll
         for (int k = 0; k < kStepBytes; k += 32) {
-#ifdef X_RS
-          ptx::wgmma<__nv_fp8_e4m3, ptx::Major::kK>(part, a[k / 32],
-                                                    stage + block * kBlockBytes + k, k > 0);
-#else
-          ptx::wgmma<__nv_fp8_e4m3>(part, rows + k, stage + block * kBlockBytes + k, k > 0);
-#endif
+          ptx::wgmma<__nv_fp8_e4m3>(part, rows + k, weights + k, k > 0);
         }
         ptx::wgmma_commit();
-#ifdef X_TURNS
-        ptx::named_arrive(2 - warp_ / 4, 256);
-#endif
-        const float of_weights = block == 0 ? halves.x : halves.y;
-        float factors[2] = {upper * of_weights, lower * of_weights};
+        const float of_weights = block == 0 ? step.halves.x : step.halves.y;
+        float factors[2] = {step.upper * of_weights, step.lower * of_weights};
         ptx::pin(factors);
+        if (block == kBlocks - 1) {
+          reader_.advance();
+          if (--steps_left > 0) step = wait_for_step();
+        }
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-        if (block == kBlocks - 1) reader_.free(reader_.stage());
+        if (block == kBlocks - 1) reader_.free(used);
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[block][i] += part[i] * factors[i / 2 % 2];
         ptx::pin(sums[block]);
       }
-    }
+    } while (steps_left > 0);
   }
 
   __device__ __forceinline__ void finish(const Tile& tile, Sums& sums) const {

@@ -28,6 +28,7 @@ struct Args {
   Plan plan;
   int k_bytes;
   int steps;
+  int stage_bytes;
   int tile_columns;
   int column_tiles;
   int half_start[2];  // From a tile's first column to the first row of each half in B.
@@ -81,6 +82,7 @@ struct Control {
   ptx::Barrier tile_taken[kTiles];
   ptx::Barrier filled[kMaxStages];
   ptx::Barrier freed[kMaxStages];
+  ptx::Barrier parts_landed;  // When k is split.
 
   __device__ Tile peek(uint32_t count) {
     tile_ready[count % kTiles].wait(count / kTiles % 2);
@@ -123,14 +125,12 @@ class Reader {
   // Returns the address of the next stage, once it is full.
   __device__ uint32_t wait() {
     control_.filled[at_.stage].wait(at_.parity);
-#ifndef X_NOFENCE
     if (args_.gathers()) ptx::fence_async_proxy();
-#endif
-    return ring_ + at_.stage * args_.plan.stage_bytes();
+    return ring_ + at_.stage * args_.stage_bytes;
   }
   __device__ void advance() { at_.advance(args_.plan.stages); }
-  __device__ void free(int stage, bool wanted = true) const {
-    ptx::arrive_in_block_if(wanted && static_cast<int>(threadIdx.x % 32) < args_.plan.sharers,
+  __device__ void free(int stage) const {
+    ptx::arrive_in_block_if(static_cast<int>(threadIdx.x % 32) < args_.plan.sharers,
                             freed_ + stage * sizeof(ptx::Barrier));
   }
 
@@ -151,6 +151,15 @@ __device__ __forceinline__ int thread_among() {
   return static_cast<int>(thread % kCount);
 }
 
+// Calls body.operator()<kRows>() with `rows` rounded up to a multiple of kRowUnit.
+template <int kMaxRows, int kRows = kRowUnit, class Body>
+__device__ __forceinline__ void with_rounded_rows(int rows, const Body& body) {
+  if constexpr (kRows < kMaxRows) {
+    if (rows > kRows) return with_rounded_rows<kMaxRows, kRows + kRowUnit>(rows, body);
+  }
+  body.template operator()<kRows>();
+}
+
 // The first kCount accumulators.
 template <int kCount, int kAll>
 __device__ __forceinline__ auto first(float (&values)[kAll]) -> float (&)[kCount] {
@@ -158,9 +167,16 @@ __device__ __forceinline__ auto first(float (&values)[kAll]) -> float (&)[kCount
   return reinterpret_cast<float(&)[kCount]>(values);
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  __cluster_barrier_arrive();
-  __cluster_barrier_wait();
+#ifdef X_TRACE
+__device__ unsigned long long trace_log[32][264][8];
+__device__ __forceinline__ void trace(const Args& args, int i, int thread) {
+  unsigned long long t;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
+  if (i == 7) { unsigned s; asm("mov.u32 %0, %%smid;" : "=r"(s)); t = s; }
+  if (threadIdx.x == thread) trace_log[args.plan.trace][blockIdx.x][i] = t;
 }
+#else
+#define trace(...)
+#endif
 
 }  // namespace octavo::gemm::sm90

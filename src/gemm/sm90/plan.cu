@@ -120,7 +120,7 @@ Plan make_plan(const Params& p, int variant) {
   if (plan.kernel == Kernel::kFewRows) {
     plan.stages = plan.half_rows == 128 ? 3 : plan.tile_rows == 16 ? 5 : 4;
     plan.weights_read_once = p.offsets.present || p.rows <= plan.tile_rows;
-    plan.prefetch_steps = 8;
+    plan.release_early = 1;
   } else {
     plan.stages = plan.half_rows == 64 ? 6 : 4;
   }
@@ -142,6 +142,7 @@ bool can_run(const Params& p) {
          std::max({p.rows, p.n, p.k}) <= 1 << 26 &&
          int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64) <= INT32_MAX &&
          p.k * bytes % 16 == 0 && p.n * element_bytes(p.out.dtype) % 16 == 0 &&
+         (p.source_rows == nullptr || p.rows * (p.a.row_stride / 16) <= UINT32_MAX) &&
          (!whole_blocks || p.n % kScaleBlock == 0) &&
          rows_aligned(p.a, batches, p.rows > 1 || p.source_rows != nullptr) &&
          rows_aligned(p.b, p.num_weights > 1, true) && rows_aligned(p.out, batches, p.rows > 1);

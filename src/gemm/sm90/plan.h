@@ -32,10 +32,9 @@ struct Plan {
   int blocks = 0;
   int box_rows = kRowUnit;  // Rows of A in one TMA box.
   int prefetch_steps = 0;
-  int rolling_prefetch = 0;
+  int trace = 0;
   int release_early = 0;
   int weights_read_once = 0;
-  int promotion = 2;
   int band = 16;
 
   OCTAVO_HD int cluster() const { return splits * sharers; }
