@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--peers",
         default="all",
-        help="all that are installed (default), none, or some of torch,cudnn,flashinfer,fa3",
+        help="all that are installed (default), none, or some of torch,cudnn,flashinfer,fa3,vllm",
     )
     output = bench.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print JSON")

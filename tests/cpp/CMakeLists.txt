@@ -8,5 +8,6 @@ if(OCTAVO_WITH_CUDA)
   octavo_add_cuda_sources(octavo_tests
     ${CMAKE_CURRENT_SOURCE_DIR}/ptx_test.cu ${CMAKE_CURRENT_SOURCE_DIR}/sm90/ptx_test.cu)
   octavo_add_cuda_sources(octavo_tests ${CMAKE_CURRENT_SOURCE_DIR}/widen_test.cu)
+  octavo_add_cuda_sources(octavo_tests ${CMAKE_CURRENT_SOURCE_DIR}/sm90/tile_moves_test.cu)
 endif()
 gtest_discover_tests(octavo_tests)
