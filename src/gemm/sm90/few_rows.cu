@@ -70,17 +70,17 @@ class MathWarp {
   __device__ float* sums() const {
     return reinterpret_cast<float*>(splits() > 1 ? ring() : after_ring());
   }
-  // Where this thread's share of a part of an octet lands.
-  __device__ float4* part(int index, int slice) const {
-    return reinterpret_cast<float4*>(after_ring() + index * Cfg::kPartBytes) +
-           (slice * kMathWarps + warp_) * 32 + thread_among<32>();
+  // Where this thread's share of the first octet, 8 rows of sums, lies.
+  __device__ float* place_in_sums() const {
+    const int lane = thread_among<32>();
+    return sums() + 2 * (lane % 4) * Cfg::kPitch + half_ * Cfg::kHalfRows + warp_ % 4 * 16 + lane / 4;
+  }
+  __device__ char* place_in_parts() const {
+    return after_ring() + (32 * warp_ + thread_among<32>()) * sizeof(float4);
   }
 
-  // Writes this thread's share of an octet, 8 rows of the sums.
-  __device__ __forceinline__ void put(int octet, int slice, float4 values) const {
-    const int lane = thread_among<32>();
-    float* own = sums() + (8 * octet + 2 * (lane % 4)) * Cfg::kPitch + half_ * Cfg::kHalfRows +
-                 64 * slice + warp_ % 4 * 16 + lane / 4;
+  static __device__ __forceinline__ void put(float* place, int octet, int slice, float4 values) {
+    float* own = place + 8 * octet * Cfg::kPitch + 64 * slice;
     own[0] = values.x;
     own[Cfg::kPitch] = values.y;
     own[8] = values.z;
@@ -89,70 +89,112 @@ class MathWarp {
 
   // Octets are dealt to the blocks in turn. Each adds the parts of its own, and returns their rows.
   __device__ __forceinline__ int add_parts(const Tile& tile) const {
-    const int octets = (ceil_div(tile.rows, 8) + splits() - 1 - args_.rank()) >> (__ffs(splits()) - 1);
+    const int octets =
+        (ceil_div(tile.rows, 8) + splits() - 1 - args_.rank()) >> (__ffs(splits()) - 1);
     ptx::Barrier& landed = smem_.control.parts_landed;
-    if (threadIdx.x == kThreads - 1) landed.arrive_expecting(octets * splits() * Cfg::kPartBytes);
+    if (threadIdx.x == kThreads - 1) {
+      landed.arrive_expecting(octets * (splits() - 1) * Cfg::kPartBytes);
+    }
+    float* place = place_in_sums();
+    const char* parts = place_in_parts();
+    sync_math_warps();  // The ring has been read.
     landed.wait(0);
-    for (int octet = 0; octet < octets; ++octet) {
+    trace(args_, 3, 128);
+    constexpr int kMostOctets = kFewRows / 8 / 2;
 #pragma unroll
-      for (int slice = 0; slice < Cfg::kSlices; ++slice) {
-        float4 sum{};
+    for (int slice = 0; slice < Cfg::kSlices; ++slice) {
+      float4 totals[kMostOctets] = {};
 #pragma unroll 1
-        for (int rank = 0; rank < splits(); rank += 2) {
-          const float4 a = *part(octet * splits() + rank, slice);
-          const float4 b = *part(octet * splits() + rank + 1, slice);
-          sum = {sum.x + a.x + b.x, sum.y + a.y + b.y, sum.z + a.z + b.z, sum.w + a.w + b.w};
+      for (int rank = 0; rank < splits(); rank += 2) {
+#pragma unroll
+        for (int i = 0; i < 2 * kMostOctets; ++i) {
+          // Octets that are not there read the first again, which spares branches.
+          const int index = (i / 2 < octets ? i / 2 * splits() : 0) + rank + i % 2;
+          const auto part =
+              reinterpret_cast<const float4&>(parts[index * Cfg::kPartBytes + slice * kSliceBytes]);
+          float4& total = totals[i / 2];
+          total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
         }
-        put(octet, slice, sum);
       }
+#pragma unroll
+      for (int octet = 0; octet < kMostOctets; ++octet) put(place, octet, slice, totals[octet]);
     }
     return 8 * octets;
   }
 
-  template <int kRows>
-  __device__ __forceinline__ void multiply(const Tile& tile) {
-    const int lane = thread_among<32>();
-    const StepRange steps(args_);
-    float sum[Cfg::kSlices][kRows / 2] = {};
-    for (int step = steps.begin; step < steps.end; ++step, reader_.advance()) {
-      const auto stage = ptx::Descriptor::at(reader_.wait());
-      if (step == steps.begin) trace(args_, 2, 128);
-      if (step == (steps.begin + steps.end) / 2) trace(args_, 3, 128);
-      const ptx::Descriptor rows = stage + 2 * Cfg::kHalfRows * kStepBytes;
+  // Starts one slice's product with a stage.
+  template <int kCount>
+  __device__ __forceinline__ void start(float (&d)[kCount], uint32_t stage, int slice,
+                                        bool accumulate) const {
+    const auto first = ptx::Descriptor::at(stage);
+    const ptx::Descriptor weights = first + (half_ * Cfg::kHalfRows + 64 * slice) * kStepBytes;
+    const ptx::Descriptor rows = first + 2 * Cfg::kHalfRows * kStepBytes;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < kStepBytes; k += 32) {
+      ptx::wgmma<typename Cfg::T>(d, weights + k, rows + k, accumulate || k > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void add_steps(float (&sum)[1][kCount], int steps) requires(!Cfg::kScaled) {
+    int previous = -1;
+    ptx::pin(sum[0]);
+#pragma unroll 1
+    do {
+      start(sum[0], reader_.wait(), 0, true);
+      if (previous < 0) trace(args_, 2, 128);
+      const int used = reader_.stage();
+      reader_.advance();
+      ptx::wgmma_wait<1>();
+      if (previous >= 0) reader_.free(previous);
+      previous = used;
+    } while (--steps > 0);
+    ptx::wgmma_wait<0>();
+    ptx::pin(sum[0]);
+    reader_.free(previous);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void add_steps(float (&sum)[Cfg::kSlices][kCount], int steps) requires(Cfg::kScaled) {
+    const int first_row = 2 * thread_among<4>();
+#pragma unroll 1
+    do {
+      const uint32_t stage = reader_.wait();
+      const int used = reader_.stage();
+      float factors[kCount / 2];
 #pragma unroll
       for (int slice = 0; slice < Cfg::kSlices; ++slice) {
-        const ptx::Descriptor weights = stage + (half_ * Cfg::kHalfRows + 64 * slice) * kStepBytes;
-        const auto product = [&](float(&d)[kRows / 2], bool accumulate) {
-          ptx::pin(d);
-          ptx::wgmma_fence();
+        float part[kCount];
+        ptx::pin(part);
+        start(part, stage, slice, false);
+        if (slice == 0) {
+          const StageScales<kFewRows>& scales = smem_.scales[used];
 #pragma unroll
-          for (int k = 0; k < kStepBytes; k += 32) {
-            ptx::wgmma<typename Cfg::T>(d, weights + k, rows + k, accumulate || k > 0);
+          for (int i = 0; i < kCount / 2; i += 2) {
+            const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 4 * i]);
+            factors[i] = pair.x * scales.halves[half_];
+            factors[i + 1] = pair.y * scales.halves[half_];
           }
-          ptx::wgmma_commit();
-          ptx::wgmma_wait<0>();
-          ptx::pin(d);
-        };
-        if constexpr (Cfg::kScaled) {
-          float part[kRows / 2];
-          product(part, false);
-          const StageScales<kFewRows>& scales = smem_.scales[reader_.stage()];
-          const float of_weights = scales.halves[half_];
-#pragma unroll
-          for (int i = 0; i < kRows / 2; i += 4) {
-            const auto pair = reinterpret_cast<const float2&>(scales.rows[2 * i + 2 * (lane % 4)]);
-#pragma unroll
-            for (int j = 0; j < 4; ++j) {
-              sum[slice][i + j] += part[i + j] * (of_weights * (j % 2 == 0 ? pair.x : pair.y));
-            }
-          }
-          __syncwarp();
-        } else {
-          product(sum[slice], true);
+          ptx::pin(factors);
+          reader_.advance();
         }
+        ptx::wgmma_wait<0>();
+        ptx::pin(part);
+        if (slice == Cfg::kSlices - 1) reader_.free(used);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sum[slice][i] += part[i] * factors[i / 4 * 2 + i % 2];
       }
-      reader_.free(reader_.stage());
-    }
+    } while (--steps > 0);
+  }
+
+  // Multiplies, and passes the sums on to shared memory.
+  template <int kRows>
+  __device__ __forceinline__ void multiply(const Tile& tile) {
+    const StepRange steps(args_);
+    float sum[Cfg::kSlices][kRows / 2] = {};
+    add_steps(sum, steps.end - steps.begin);
     trace(args_, 4, 128);
     const auto each_share = [&](auto&& use) {
 #pragma unroll
@@ -165,16 +207,21 @@ class MathWarp {
       }
     };
     if (splits() == 1) {
+      float* place = place_in_sums();
       sync_math_warps();  // The last tile's sums have been read.
-      each_share([&](int octet, int slice, float4 values) { put(octet, slice, values); });
+      each_share([&](int octet, int slice, float4 values) { put(place, octet, slice, values); });
       return;
     }
-    const float4* first_part = part(args_.rank(), 0);
+    char* own_parts = place_in_parts() + args_.rank() * Cfg::kPartBytes;
     each_share([&](int octet, int slice, float4 values) {
-      if (8 * octet >= tile.rows) return;
       const int owner = octet & (splits() - 1);
-      ptx::send_to_block(ptx::address_in_block(first_part, owner) + (octet - owner) * Cfg::kPartBytes + slice * kSliceBytes,
-                         ptx::address_in_block(&smem_.control.parts_landed, owner), values);
+      char* to = own_parts + (octet - owner) * Cfg::kPartBytes + slice * kSliceBytes;
+      if (owner == args_.rank()) {
+        *reinterpret_cast<float4*>(to) = values;
+      } else if (8 * octet < tile.rows) {
+        ptx::send_to_block(ptx::address_in_block(to, owner),
+                           ptx::address_in_block(&smem_.control.parts_landed, owner), values);
+      }
     });
   }
 

@@ -56,6 +56,7 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
     }
   };
   Cursor at;
+  const int rotation = plan.rotate == 0 ? 0 : blockIdx.x / plan.cluster() * plan.rotate % args.steps;
   for (uint32_t count = 0;; ++count) {
     const Tile tile = control.take(count);
     if (tile.rows < 0) break;
@@ -68,10 +69,17 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
       if (count == 0 && args.p.only_a_is_new && step == steps.begin + plan.stages) {
         for (int later = step; later < prefetch_end; ++later) prefetch(tile, later);
       }
+      if (plan.batch > 1 && (step & (plan.batch - 1)) == 0) {
+        Cursor last = at;
+        for (int i = 1; i < plan.batch; ++i) last.advance(plan.stages);
+        control.freed[last.stage].wait(last.parity ^ 1);
+      }
       control.freed[at.stage].wait(at.parity ^ 1);
       ptx::Barrier& filled = control.filled[at.stage];
       const uint32_t to = ring + at.stage * args.stage_bytes;
-      const int k = step * (kStepBytes / 2);
+      int turned = step + rotation;
+      if (turned >= args.steps) turned -= args.steps;
+      const int k = turned * (kStepBytes / 2);
       if (ptx::elect_one()) {
         filled.arrive_expecting(2 * half_bytes);
         if (plan.sharers > 1) {

@@ -75,7 +75,8 @@ int64_t most_tiles(const Params& p, const Plan& plan) {
 // An estimate of a variant's time in clock cycles.
 float cost_of(const Params& p, const Plan& plan, int num_sms) {
   constexpr float kMemoryBytes = 1750;  // In a cycle, for the whole GPU.
-  constexpr float kBlockBytes = 50;     // From L2, for one block.
+  constexpr float kCacheBytes = 3800;   // From L2.
+  constexpr float kBlockBytes = 60;  // Into one SM.
   const bool ranges = p.offsets.present;
   const auto groups = static_cast<float>(ranges ? std::min(p.num_groups, p.rows) : p.num_groups);
   const float mean = static_cast<float>(p.rows) / (ranges ? groups : 1.0F);
@@ -93,18 +94,21 @@ float cost_of(const Params& p, const Plan& plan, int num_sms) {
   // Large clusters leave some SMs unused.
   const auto usable = static_cast<float>(plan.splits > 2 ? num_sms * 7 / 8 : num_sms);
 
-  float multiply = 4.0F * weights;
-  if (plan.kernel == Kernel::kManyRows) multiply = 8.0F * (rows + 8.0F);
+  const bool second_warpgroup = rows > 64;
+  float multiply = weights > 128 ? (second_warpgroup ? 1130.0F : 980.0F) : (second_warpgroup ? 670.0F : 570.0F);
+  if (plan.kernel == Kernel::kManyRows) multiply = 150.0F + 8.0F * rows;
   if (plan.kernel == Kernel::kFewRows) {
-    multiply = weights / 128 * (is_fp8(p) ? 250.0F + 4.0F * rows : 200.0F + 2.0F * rows);
+    multiply = weights / 128 * (is_fp8(p) ? 300.0F + 4.0F * rows : 200.0F + 2.0F * rows);
   }
-  const float load = (weights / static_cast<float>(plan.sharers) + rows) * kStepBytes / kBlockBytes;
+  const float load = std::max((weights + rows) * kStepBytes / kBlockBytes,
+                              (weights / static_cast<float>(plan.sharers) + rows) * kStepBytes *
+                                  std::min(blocks, usable) / kCacheBytes);
   const auto steps = static_cast<float>(ceil_div(num_steps(p), plan.splits));
   const float ending = plan.splits > 1 ? 2000.0F : 500.0F + rows * weights / 16;
   const float busy = std::ceil(blocks / usable) * (steps * std::max(multiply, load) + ending);
   const float memory = std::min(groups, static_cast<float>(p.num_weights)) * column_tiles *
                        weights * static_cast<float>(num_steps(p)) * kStepBytes / kMemoryBytes;
-  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + (plan.cluster() > 1 ? 1000 : 0);
+  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + (plan.cluster() > 1 ? 500 : 0) + (plan.splits > 1 ? 1000 : 0);
 }
 
 int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
@@ -117,14 +121,22 @@ Plan make_plan(const Params& p, int variant) {
   const int64_t clusters =
       plan.splits > 1 ? tiles : std::min<int64_t>(tiles, count_sms() / plan.sharers);
   plan.blocks = static_cast<int>(clusters) * plan.cluster();
+  const int mean_rows = p.offsets.present ? p.rows / std::min(p.num_groups, p.rows) : p.rows;
+  plan.weights_read_once = mean_rows <= plan.tile_rows * plan.sharers;
   if (plan.kernel == Kernel::kFewRows) {
-    plan.stages = plan.half_rows == 128 ? 3 : plan.tile_rows == 16 ? 5 : 4;
-    plan.weights_read_once = p.offsets.present || p.rows <= plan.tile_rows;
+    plan.stages = plan.half_rows == 128 ? 3 : plan.tile_rows == 16 ? 5 : 6;
     plan.release_early = 1;
   } else {
     plan.stages = plan.half_rows == 64 ? 6 : 4;
   }
-  if (plan.kernel == Kernel::kManyRowsFp8) plan.box_rows = 64;
+  if (!p.offsets.present && plan.kernel != Kernel::kManyRows) plan.box_rows = plan.tile_rows;
+  if (const char* e = getenv(p.gated() ? "X_UP" : "X_DOWN")) {
+    int i = 0;
+    for (int* k : {&plan.stages, &plan.weights_read_once, &plan.release_early, &plan.l1, &plan.batch}) {
+      if (e[i] != '-') *k = e[i] - '0';
+      ++i;
+    }
+  }
   return plan;
 }
 

@@ -36,6 +36,9 @@ struct Plan {
   int release_early = 0;
   int weights_read_once = 0;
   int band = 16;
+  int l1 = 1;
+  int batch = 1;
+  int rotate = 0;
 
   OCTAVO_HD int cluster() const { return splits * sharers; }
   OCTAVO_HD int stage_bytes() const { return (2 * half_rows + tile_rows) * kStepBytes; }

@@ -54,7 +54,7 @@ __device__ __forceinline__ void schedule(const Args& args, Control& control) {
   };
   // Later rounds then find their indices in L1.
   for (const IndexView* indices : {&p.offsets, &p.weight_ids}) {
-    if (indices->present && 8 * lane + 32 < p.num_groups) {
+    if (plan.l1 && indices->present && 8 * lane + 32 < p.num_groups) {
       const int64_t bytes = (8 * lane + 32) * indices->stride * (indices->wide ? 8 : 4);
       asm volatile(
           "prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(indices->data) + bytes));
