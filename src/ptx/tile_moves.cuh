@@ -25,9 +25,11 @@ __device__ __forceinline__ void multicast_tile(uint32_t to, const CUtensorMap& m
 // A hint with no effect on results, so it may precede wait_for_prior_grid.
 __device__ __forceinline__ void prefetch_tile(const CUtensorMap& map, int c0, int c1, int c2,
                                               int c3, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-               "r"(c0), "r"(c1), "r"(c2), "r"(c3), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(c0), "r"(c1), "r"(c2), "r"(c3), "l"(policy)
+      : "memory");
 }
 
 // Arrives on a barrier of any block of the cluster, given by address_in_block.

@@ -25,8 +25,8 @@ struct Config {
       2 * kHalfRows + 4;  // Of a row of sums, which avoids bank conflicts.
 };
 
-// The ring follows, and then the sums. When k is split the parts of the sums land there instead, and
-// the sums reuse the ring.
+// The ring follows, and then the sums. When k is split the parts of the sums land there instead,
+// and the sums reuse the ring.
 struct alignas(1024) Smem {
   Control control;
   StageScales<kFewRows> scales[kMaxStages];
@@ -55,9 +55,7 @@ class MathWarp {
       }
       const int rows = splits() > 1 ? add_parts(tile) : tile.rows;
       sync_math_warps();
-      trace(args_, 5, 128);
       finish(tile, rows);
-      trace(args_, 6, 128);
     }
   }
 
@@ -73,7 +71,8 @@ class MathWarp {
   // Where this thread's share of the first octet, 8 rows of sums, lies.
   __device__ float* place_in_sums() const {
     const int lane = thread_among<32>();
-    return sums() + 2 * (lane % 4) * Cfg::kPitch + half_ * Cfg::kHalfRows + warp_ % 4 * 16 + lane / 4;
+    return sums() + 2 * (lane % 4) * Cfg::kPitch + half_ * Cfg::kHalfRows + warp_ % 4 * 16 +
+           lane / 4;
   }
   __device__ char* place_in_parts() const {
     return after_ring() + (32 * warp_ + thread_among<32>()) * sizeof(float4);
@@ -99,7 +98,6 @@ class MathWarp {
     const char* parts = place_in_parts();
     sync_math_warps();  // The ring has been read.
     landed.wait(0);
-    trace(args_, 3, 128);
     constexpr int kMostOctets = kFewRows / 8 / 2;
 #pragma unroll
     for (int slice = 0; slice < Cfg::kSlices; ++slice) {
@@ -122,29 +120,28 @@ class MathWarp {
     return 8 * octets;
   }
 
-  // Starts one slice's product with a stage.
+  // Starts one slice's product with a stage. In FP8 it starts from zero.
   template <int kCount>
-  __device__ __forceinline__ void start(float (&d)[kCount], uint32_t stage, int slice,
-                                        bool accumulate) const {
+  __device__ __forceinline__ void start(float (&d)[kCount], uint32_t stage, int slice) const {
     const auto first = ptx::Descriptor::at(stage);
     const ptx::Descriptor weights = first + (half_ * Cfg::kHalfRows + 64 * slice) * kStepBytes;
     const ptx::Descriptor rows = first + 2 * Cfg::kHalfRows * kStepBytes;
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kStepBytes; k += 32) {
-      ptx::wgmma<typename Cfg::T>(d, weights + k, rows + k, accumulate || k > 0);
+      ptx::wgmma<typename Cfg::T>(d, weights + k, rows + k, !Cfg::kScaled || k > 0);
     }
     ptx::wgmma_commit();
   }
 
   template <int kCount>
-  __device__ __forceinline__ void add_steps(float (&sum)[1][kCount], int steps) requires(!Cfg::kScaled) {
+  __device__ __forceinline__ void add_steps(float (&sum)[1][kCount],
+                                            int steps) requires(!Cfg::kScaled) {
     int previous = -1;
     ptx::pin(sum[0]);
 #pragma unroll 1
     do {
-      start(sum[0], reader_.wait(), 0, true);
-      if (previous < 0) trace(args_, 2, 128);
+      start(sum[0], reader_.wait(), 0);
       const int used = reader_.stage();
       reader_.advance();
       ptx::wgmma_wait<1>();
@@ -157,29 +154,29 @@ class MathWarp {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void add_steps(float (&sum)[Cfg::kSlices][kCount], int steps) requires(Cfg::kScaled) {
+  __device__ __forceinline__ void add_steps(float (&sum)[Cfg::kSlices][kCount],
+                                            int steps) requires(Cfg::kScaled) {
     const int first_row = 2 * thread_among<4>();
 #pragma unroll 1
     do {
       const uint32_t stage = reader_.wait();
       const int used = reader_.stage();
+      // Read before the product starts: behind it, these reads would wait for shared memory.
+      const StageScales<kFewRows>& scales = smem_.scales[used];
       float factors[kCount / 2];
+#pragma unroll
+      for (int i = 0; i < kCount / 2; i += 2) {
+        const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 4 * i]);
+        factors[i] = pair.x * scales.halves[half_];
+        factors[i + 1] = pair.y * scales.halves[half_];
+      }
+      reader_.advance();
 #pragma unroll
       for (int slice = 0; slice < Cfg::kSlices; ++slice) {
         float part[kCount];
         ptx::pin(part);
-        start(part, stage, slice, false);
-        if (slice == 0) {
-          const StageScales<kFewRows>& scales = smem_.scales[used];
-#pragma unroll
-          for (int i = 0; i < kCount / 2; i += 2) {
-            const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 4 * i]);
-            factors[i] = pair.x * scales.halves[half_];
-            factors[i + 1] = pair.y * scales.halves[half_];
-          }
-          ptx::pin(factors);
-          reader_.advance();
-        }
+        start(part, stage, slice);
+        ptx::pin(factors);
         ptx::wgmma_wait<0>();
         ptx::pin(part);
         if (slice == Cfg::kSlices - 1) reader_.free(used);
@@ -195,7 +192,6 @@ class MathWarp {
     const StepRange steps(args_);
     float sum[Cfg::kSlices][kRows / 2] = {};
     add_steps(sum, steps.end - steps.begin);
-    trace(args_, 4, 128);
     const auto each_share = [&](auto&& use) {
 #pragma unroll
       for (int octet = 0; octet < kRows / 8; ++octet) {
@@ -308,21 +304,22 @@ __global__ void __launch_bounds__(kThreads, Cfg::kSlices == 1 ? 2 : 1)
 }
 
 template <class Cfg>
-void launch(const Params& p, const Plan& plan, Stream stream) {
-  const int ring_bytes = plan.stages * plan.stage_bytes();
+void launch(const Params& p, Plan plan, Stream stream) {
+  // Two blocks on an SM share its 228 KB, less 1 KB each.
+  constexpr int kWholeBytes = 227 * 1024;
+  constexpr int kHalfBytes = 113 * 1024;
   const int sum_bytes = plan.tile_rows * Cfg::kPitch * static_cast<int>(sizeof(float));
   const int part_bytes = max_of(plan.tile_rows / 8, plan.splits) * Cfg::kPartBytes;
-  const int bytes =
-      static_cast<int>(sizeof(Smem)) + ring_bytes + (plan.splits > 1 ? part_bytes : sum_bytes);
+  const int fixed = static_cast<int>(sizeof(Smem)) + (plan.splits > 1 ? part_bytes : sum_bytes);
+  const auto stages_in = [&](int bytes) { return (bytes - fixed) / plan.stage_bytes(); };
+  const bool halves = plan.leaves_room && Cfg::kSlices == 1 && stages_in(kHalfBytes) >= 4;
+  plan.stages = min_of(plan.stages, stages_in(halves ? kHalfBytes : kWholeBytes));
+  const int bytes = fixed + plan.stages * plan.stage_bytes();
   gpu::launch<few_rows_kernel<Cfg>>({dim3(plan.blocks), kThreads, bytes, stream, plan.cluster()},
                                     make_args(p, plan));
 }
 
 }  // namespace
-
-#ifdef X_TRACE
-extern "C" __attribute__((visibility("default"))) void read_trace(void* to) { cudaMemcpyFromSymbol(to, trace_log, sizeof(trace_log)); }
-#endif
 
 void launch_few_rows(const Params& p, const Plan& plan, Stream stream) {
   if (p.a.dtype != DType::kFloat8E4M3) {

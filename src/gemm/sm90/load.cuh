@@ -16,8 +16,6 @@ namespace octavo::gemm::sm90 {
 template <bool kScaled>
 __device__ __forceinline__ void prepare(const Args& args, Control& control) {
   const int thread = static_cast<int>(threadIdx.x);
-  trace(args, 0, 128);
-  trace(args, 7, 128);
   if (thread < kMaxStages) {
     const int by_tma = args.gathers() ? 1 : 2;
     control.filled[thread].init(by_tma + (kScaled || args.gathers() ? kRowThreads : 0));
@@ -45,41 +43,26 @@ __device__ __forceinline__ void load_weights(const Args& args, Control& control,
   const StepRange steps(args);
   const int half_bytes = plan.half_rows * kStepBytes;
   const uint64_t policy =
-      plan.weights_read_once != 0 ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+      plan.reads_weights_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   const int own_half = args.rank() % 2;
-  const auto prefetch = [&](const Tile& tile, int step) {
-    if (!ptx::elect_one()) return;
-    for (int half = 0; half < 2; ++half) {
-      if (plan.sharers == 1 || half == own_half)
-        ptx::prefetch_tile(args.b_map, step * (kStepBytes / 2), tile.column + args.half_start[half],
-                           tile.weight, 0, policy);
-    }
-  };
   Cursor at;
-  const int rotation = plan.rotate == 0 ? 0 : blockIdx.x / plan.cluster() * plan.rotate % args.steps;
   for (uint32_t count = 0;; ++count) {
     const Tile tile = control.take(count);
     if (tile.rows < 0) break;
-    const int prefetch_end = min_of(steps.begin + plan.prefetch_steps, steps.end);
     if (count == 0 && !args.p.only_a_is_new) {
-      for (int step = steps.begin; step < prefetch_end; ++step) prefetch(tile, step);
+      const int boxes = 2 * min_of(plan.prefetch_steps, steps.end - steps.begin);
+      for (int box = 0; box < boxes; ++box) {
+        if (!ptx::elect_one()) continue;
+        ptx::prefetch_tile(args.b_map, (steps.begin + box / 2) * (kStepBytes / 2),
+                           tile.column + args.half_start[box % 2], tile.weight, 0, policy);
+      }
       ptx::wait_for_prior_grid();
     }
     for (int step = steps.begin; step < steps.end; ++step) {
-      if (count == 0 && args.p.only_a_is_new && step == steps.begin + plan.stages) {
-        for (int later = step; later < prefetch_end; ++later) prefetch(tile, later);
-      }
-      if (plan.batch > 1 && (step & (plan.batch - 1)) == 0) {
-        Cursor last = at;
-        for (int i = 1; i < plan.batch; ++i) last.advance(plan.stages);
-        control.freed[last.stage].wait(last.parity ^ 1);
-      }
       control.freed[at.stage].wait(at.parity ^ 1);
       ptx::Barrier& filled = control.filled[at.stage];
       const uint32_t to = ring + at.stage * args.stage_bytes;
-      int turned = step + rotation;
-      if (turned >= args.steps) turned -= args.steps;
-      const int k = turned * (kStepBytes / 2);
+      const int k = step * (kStepBytes / 2);
       if (ptx::elect_one()) {
         filled.arrive_expecting(2 * half_bytes);
         if (plan.sharers > 1) {
@@ -231,19 +214,14 @@ __device__ __forceinline__ void load_rows(const Args& args, Control& control, ui
 template <int kMaxRows, bool kScaled, bool kEven>
 __device__ __forceinline__ void load(const Args& args, Control& control, const char* ring,
                                      StageScales<kMaxRows>* scales, int warp) {
-  const Params& p = args.p;
   if (warp == 0) {
-    const bool reads_indices = p.offsets.present || p.weight_ids.present || p.num_rows.present;
-    if (reads_indices && !p.only_a_is_new) ptx::wait_for_prior_grid();
-    schedule<kEven>(args, control);
+    Scheduler<kEven>(args, control).run();
   } else if (warp == 1) {
     load_weights(args, control, ptx::smem_address(ring));
   } else {
     ptx::wait_for_prior_grid();
-    trace(args, 1, 96);
-    if (args.plan.release_early != 0) ptx::release_next_grid();
+    ptx::release_next_grid();
     load_rows<kMaxRows, kScaled>(args, control, ptx::smem_address(ring), scales, warp == 2);
-    if (warp == 2) ptx::release_next_grid();
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
   }

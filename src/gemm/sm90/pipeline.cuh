@@ -167,16 +167,4 @@ __device__ __forceinline__ auto first(float (&values)[kAll]) -> float (&)[kCount
   return reinterpret_cast<float(&)[kCount]>(values);
 }
 
-#ifdef X_TRACE
-__device__ unsigned long long trace_log[32][264][8];
-__device__ __forceinline__ void trace(const Args& args, int i, int thread) {
-  unsigned long long t;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");
-  if (i == 7) { unsigned s; asm("mov.u32 %0, %%smid;" : "=r"(s)); t = s; }
-  if (threadIdx.x == thread) trace_log[args.plan.trace][blockIdx.x][i] = t;
-}
-#else
-#define trace(...)
-#endif
-
 }  // namespace octavo::gemm::sm90

@@ -56,8 +56,7 @@ bool rows_aligned(const Matrices& m, bool has_batches, bool has_rows) {
 
 // The tile's shape, without the grid.
 Plan shape_of(const Params& p, const Variant& variant) {
-  Plan plan{variant.kernel, variant.tile_rows, variant.half_rows, 0,
-            variant.splits, variant.sharers};
+  Plan plan{variant.kernel, variant.tile_rows, variant.half_rows, variant.splits, variant.sharers};
   // A block of the output that shares a scale must lie in one tile.
   if (p.gated() && p.out_scales.data != nullptr) plan.half_rows = kScaleBlock;
   return plan;
@@ -72,43 +71,65 @@ int64_t most_tiles(const Params& p, const Plan& plan) {
   return row_tiles * ceil_div(p.n, tile_columns(p, plan));
 }
 
-// An estimate of a variant's time in clock cycles.
-float cost_of(const Params& p, const Plan& plan, int num_sms) {
-  constexpr float kMemoryBytes = 1750;  // In a cycle, for the whole GPU.
-  constexpr float kCacheBytes = 3800;   // From L2.
-  constexpr float kBlockBytes = 60;  // Into one SM.
-  const bool ranges = p.offsets.present;
-  const auto groups = static_cast<float>(ranges ? std::min(p.num_groups, p.rows) : p.num_groups);
-  const float mean = static_cast<float>(p.rows) / (ranges ? groups : 1.0F);
-  const auto likely = static_cast<float>(p.likely_group_rows > 0 ? p.likely_group_rows : p.rows);
-  const auto cluster_rows = static_cast<float>(plan.tile_rows * plan.sharers);
-  // Groups of unknown sizes end, on average, halfway through a tile.
-  float row_tiles = std::ceil(mean / cluster_rows);
-  if (ranges && groups > 1 && likely > cluster_rows) {
-    row_tiles = std::max(mean / cluster_rows + 0.5F, 1.0F + 0.25F * mean / cluster_rows);
+// What can be said of the groups without reading their sizes.
+struct Guess {
+  float groups;
+  float mean_rows;
+  float likely_rows;  // At most.
+  bool exact;
+
+  explicit Guess(const Params& p)
+      : groups(
+            static_cast<float>(p.offsets.present ? std::min(p.num_groups, p.rows) : p.num_groups)),
+        mean_rows(static_cast<float>(p.rows) / (p.offsets.present ? groups : 1.0F)),
+        likely_rows(static_cast<float>(p.likely_group_rows > 0 ? p.likely_group_rows : p.rows)),
+        exact(!p.offsets.present || groups == 1) {}
+
+  bool few_rows() const { return likely_rows <= kFewRows || (!exact && mean_rows <= 24); }
+
+  // The mean, for a cluster, in a group. One of unknown size ends halfway through a tile.
+  float row_tiles(const Plan& plan) const {
+    const auto rows = static_cast<float>(plan.tile_rows * plan.sharers);
+    if (exact || likely_rows <= rows) return std::ceil(mean_rows / rows);
+    return std::max(mean_rows / rows + 0.5F, 1.0F + 0.25F * mean_rows / rows);
   }
-  const float rows = mean / row_tiles / static_cast<float>(plan.sharers);
+};
+
+// The cycles that the math warps need for a step of a tile, as measured on an H100.
+float multiply_cycles(const Params& p, const Plan& plan, float rows) {
+  if (plan.kernel == Kernel::kManyRows) return 250.0F + 7.0F * rows;
+  if (plan.kernel == Kernel::kFewRows) {
+    return static_cast<float>(plan.half_rows) / 64 * (is_fp8(p) ? 320 + 5 * rows : 200 + 2 * rows);
+  }
+  if (plan.half_rows == 64) return rows > 64 ? 670 : 570;
+  return rows > 64 ? 1130 : 980;
+}
+
+// An estimate of a variant's time in cycles.
+float cost_of(const Params& p, const Guess& guess, const Plan& plan, int num_sms) {
+  constexpr float kMemoryBytes = 1750;  // In a cycle, for the whole GPU.
+  constexpr float kCacheBytes = 4600;   // From L2.
+  constexpr float kBlockBytes = 60;     // Into one SM.
+  const auto sharers = static_cast<float>(plan.sharers);
+  const float row_tiles = guess.row_tiles(plan);
+  const float rows = guess.mean_rows / row_tiles / sharers;
   const auto weights = static_cast<float>(2 * plan.half_rows);
   const auto column_tiles = static_cast<float>(ceil_div(p.n, tile_columns(p, plan)));
-  const float blocks = groups * row_tiles * column_tiles * static_cast<float>(plan.cluster());
+  const float blocks = guess.groups * row_tiles * column_tiles * static_cast<float>(plan.cluster());
   // Large clusters leave some SMs unused.
   const auto usable = static_cast<float>(plan.splits > 2 ? num_sms * 7 / 8 : num_sms);
 
-  const bool second_warpgroup = rows > 64;
-  float multiply = weights > 128 ? (second_warpgroup ? 1130.0F : 980.0F) : (second_warpgroup ? 670.0F : 570.0F);
-  if (plan.kernel == Kernel::kManyRows) multiply = 150.0F + 8.0F * rows;
-  if (plan.kernel == Kernel::kFewRows) {
-    multiply = weights / 128 * (is_fp8(p) ? 300.0F + 4.0F * rows : 200.0F + 2.0F * rows);
-  }
-  const float load = std::max((weights + rows) * kStepBytes / kBlockBytes,
-                              (weights / static_cast<float>(plan.sharers) + rows) * kStepBytes *
-                                  std::min(blocks, usable) / kCacheBytes);
-  const auto steps = static_cast<float>(ceil_div(num_steps(p), plan.splits));
-  const float ending = plan.splits > 1 ? 2000.0F : 500.0F + rows * weights / 16;
-  const float busy = std::ceil(blocks / usable) * (steps * std::max(multiply, load) + ending);
-  const float memory = std::min(groups, static_cast<float>(p.num_weights)) * column_tiles *
-                       weights * static_cast<float>(num_steps(p)) * kStepBytes / kMemoryBytes;
-  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + (plan.cluster() > 1 ? 500 : 0) + (plan.splits > 1 ? 1000 : 0);
+  const float step =
+      std::max({multiply_cycles(p, plan, rows), (weights + rows) * kStepBytes / kBlockBytes,
+                (weights / sharers + rows) * kStepBytes * std::min(blocks, usable) / kCacheBytes});
+  const auto steps = static_cast<float>(num_steps(p));
+  const float ending = 500 + rows * weights / 16;
+  const float busy = std::ceil(blocks / usable) *
+                     (std::ceil(steps / static_cast<float>(plan.splits)) * step + ending);
+  const float memory = std::min(guess.groups, static_cast<float>(p.num_weights)) * column_tiles *
+                       weights * steps * kStepBytes / kMemoryBytes;
+  const float exchange = plan.splits > 1 ? 2000 : 500 * (sharers - 1);
+  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + exchange;
 }
 
 int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
@@ -118,24 +139,27 @@ int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
 Plan make_plan(const Params& p, int variant) {
   Plan plan = shape_of(p, kVariants[variant]);
   const int64_t tiles = most_tiles(p, plan);
+  const int num_sms = count_sms();
   const int64_t clusters =
-      plan.splits > 1 ? tiles : std::min<int64_t>(tiles, count_sms() / plan.sharers);
+      plan.splits > 1 ? tiles : std::min<int64_t>(tiles, num_sms / plan.sharers);
   plan.blocks = static_cast<int>(clusters) * plan.cluster();
-  const int mean_rows = p.offsets.present ? p.rows / std::min(p.num_groups, p.rows) : p.rows;
-  plan.weights_read_once = mean_rows <= plan.tile_rows * plan.sharers;
+  const Guess guess(p);
+  const auto cluster_rows = static_cast<float>(plan.tile_rows * plan.sharers);
+  plan.reads_weights_once = guess.mean_rows <= (guess.exact ? 1.0F : 0.82F) * cluster_rows;
+  plan.stages = plan.half_rows == 128 ? 4 : 6;
   if (plan.kernel == Kernel::kFewRows) {
-    plan.stages = plan.half_rows == 128 ? 3 : plan.tile_rows == 16 ? 5 : 6;
-    plan.release_early = 1;
-  } else {
-    plan.stages = plan.half_rows == 64 ? 6 : 4;
+    // 128 KB of weights in flight; more is slower. Where a single wave fills most SMs, less is
+    // enough, and the next kernel gains by starting early.
+    if (plan.half_rows == 64) plan.stages = 8;
+    plan.leaves_room = tiles * plan.splits <= num_sms && 2 * plan.blocks > num_sms;
+    if (plan.leaves_room) plan.stages = std::min(plan.stages, 5);
+    if (!p.offsets.present && !p.weight_ids.present && !p.num_rows.present) plan.prefetch_steps = 2;
   }
-  if (!p.offsets.present && plan.kernel != Kernel::kManyRows) plan.box_rows = plan.tile_rows;
-  if (const char* e = getenv(p.gated() ? "X_UP" : "X_DOWN")) {
-    int i = 0;
-    for (int* k : {&plan.stages, &plan.weights_read_once, &plan.release_early, &plan.l1, &plan.batch}) {
-      if (e[i] != '-') *k = e[i] - '0';
-      ++i;
-    }
+  // A box should not reach past A: when all blocks fill rows with zeros, each takes about 28
+  // cycles.
+  if (!p.offsets.present && plan.kernel != Kernel::kManyRows &&
+      (p.rows < plan.tile_rows || p.rows % plan.tile_rows == 0)) {
+    plan.box_rows = std::min(p.rows, plan.tile_rows);
   }
   return plan;
 }
@@ -152,7 +176,8 @@ bool can_run(const Params& p) {
          (p.bias.data == nullptr || (is_16_bits(p.bias.dtype) && p.bias.column_stride == 2)) &&
          std::min({p.rows, p.n, p.k, p.num_groups, p.num_weights}) > 0 &&
          std::max({p.rows, p.n, p.k}) <= 1 << 26 &&
-         int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64) <= INT32_MAX &&
+         int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64) <=
+             INT32_MAX / (batches ? p.num_groups : 1) &&
          p.k * bytes % 16 == 0 && p.n * element_bytes(p.out.dtype) % 16 == 0 &&
          (p.source_rows == nullptr || p.rows * (p.a.row_stride / 16) <= UINT32_MAX) &&
          (!whole_blocks || p.n % kScaleBlock == 0) &&
@@ -175,11 +200,13 @@ bool variant_fits(const Params& p, int variant) {
 
 int default_variant(const Params& p) {
   const int num_sms = count_sms();
+  const Guess guess(p);
   int best = 0;
   float least = std::numeric_limits<float>::infinity();
   for (int variant = 0; variant < num_variants(); ++variant) {
+    if (guess.few_rows() && kVariants[variant].kernel != Kernel::kFewRows) continue;
     if (!variant_fits(p, variant)) continue;
-    const float cost = cost_of(p, shape_of(p, kVariants[variant]), num_sms);
+    const float cost = cost_of(p, guess, shape_of(p, kVariants[variant]), num_sms);
     if (cost < least) {
       least = cost;
       best = variant;

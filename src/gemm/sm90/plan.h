@@ -19,26 +19,21 @@ enum class Kernel : uint8_t {
 inline constexpr int kFewRows = 64;
 inline constexpr int kManyRows = 160;
 inline constexpr int kManyRowsFp8 = 128;
-inline constexpr int kMaxStages = 12;
+inline constexpr int kMaxStages = 8;
 
 struct Plan {
   Kernel kernel = Kernel::kFewRows;
   int tile_rows = 0;  // At most; a multiple of kRowUnit.
   int half_rows = 0;
-  int stages = 0;
   // A cluster does one of these, or is a single block.
   int splits = 1;   // Blocks that share the k of one tile. Each cluster then has one tile at most.
   int sharers = 1;  // Blocks, 1 or 2, whose tiles have the same weights and load them together.
   int blocks = 0;
+  int stages = 0;           // Fewer if they do not fit.
   int box_rows = kRowUnit;  // Rows of A in one TMA box.
-  int prefetch_steps = 0;
-  int trace = 0;
-  int release_early = 0;
-  int weights_read_once = 0;
-  int band = 16;
-  int l1 = 1;
-  int batch = 1;
-  int rotate = 0;
+  int prefetch_steps = 0;   // Of weights, brought into L2 while the prior grid ends.
+  bool reads_weights_once = false;
+  bool leaves_room = false;  // For a block of the next kernel on the same SM.
 
   OCTAVO_HD int cluster() const { return splits * sharers; }
   OCTAVO_HD int stage_bytes() const { return (2 * half_rows + tile_rows) * kStepBytes; }

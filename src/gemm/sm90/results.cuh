@@ -5,6 +5,7 @@
 
 #include "gemm/params.h"
 #include "ptx/math.cuh"
+#include "ptx/reciprocal.cuh"
 
 namespace octavo::gemm::sm90 {
 
@@ -46,9 +47,7 @@ __device__ __forceinline__ void apply_gate(const GateFunction& gate, float* gate
     const float rate = -kLog2E * gate.alpha;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float inverse;
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.0F + ptx::exp2(rate * gates[i])));
-      gates[i] = gates[i] * inverse * ups[i];
+      gates[i] = gates[i] * ptx::reciprocal(1.0F + ptx::exp2(rate * gates[i])) * ups[i];
     }
   } else {
 #pragma unroll

@@ -1,12 +1,14 @@
-// The wrappers of ptx/tile_moves.cuh.
+// The wrappers of ptx/tile_moves.cuh and ptx/reciprocal.cuh.
 #include "ptx/tile_moves.cuh"
 
 #include <cooperative_groups.h>
 
 #include "core/cuda/tensor_map.cuh"
+#include "core/portable.h"
 #include "gpu_fixture.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
+#include "ptx/reciprocal.cuh"
 
 namespace octavo::testing {
 namespace {
@@ -85,6 +87,7 @@ __global__ void __cluster_dims__(2)
   const int row = 8 * static_cast<int>(blockIdx.x);
   if (threadIdx.x == 0) {
     landed.arrive_expecting(sizeof(smem));
+    ptx::prefetch_tile(map, 0, 100, 0, 0, ptx::evict_first_policy());  // Outside, and harmless.
     ptx::multicast_tile(ptx::smem_address(smem + 8 * row), map, landed, 0, row, 0, 0, 0b11,
                         ptx::evict_normal_policy());
   }
@@ -104,6 +107,14 @@ TEST_F(TileMoves, MulticastFillsBothBlocks) {
   std::vector<uint16_t> twice = values;
   twice.insert(twice.end(), values.begin(), values.end());
   EXPECT_EQ(out.read(), twice);
+}
+
+__global__ void reciprocal_kernel(float* x) { x[threadIdx.x] = ptx::reciprocal(x[threadIdx.x]); }
+
+TEST_F(TileMoves, ReciprocalOfInfinityIsZero) {
+  const DeviceArray<float> x(std::vector<float>{1, -4, 0.5F, kInfinity});
+  reciprocal_kernel<<<1, 4>>>(x.data());
+  EXPECT_EQ(x.read(), (std::vector<float>{1, -0.25F, 2, 0}));
 }
 
 }  // namespace
