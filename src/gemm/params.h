@@ -130,8 +130,8 @@ struct Params {
   int lowest_legal_id = 0;
   int highest_legal_id = INT32_MAX;
 
-  // The row of A behind each row of a group, if not the same. Trusted: Octavo's own kernels fill
-  // it.
+  // The row of A behind each row of a group, if not the same. Each is below `rows`, and is not
+  // checked: Octavo's own kernels write them.
   const int32_t* source_rows = nullptr;
 
   Epilogue epilogue = Epilogue::kNone;

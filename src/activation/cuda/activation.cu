@@ -5,6 +5,7 @@
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "ptx/math.cuh"
+#include "ptx/reciprocal.cuh"
 
 namespace octavo::activation {
 namespace {
@@ -18,9 +19,7 @@ struct Tiling {
 
 // x * sigmoid(z), given -z * log2(e).
 __device__ __forceinline__ float gated(float x, float exponent) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.0F + ptx::exp2(exponent)));
-  return x * reciprocal;
+  return x * ptx::reciprocal(1.0F + ptx::exp2(exponent));
 }
 
 template <Activation kKind>

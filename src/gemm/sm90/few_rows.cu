@@ -21,8 +21,7 @@ struct Config {
   static constexpr int kHalfRows = kHalf;
   static constexpr int kSlices = kHalfRows / 64;  // Of a half, one for each wgmma.
   static constexpr int kPartBytes = kSlices * kSliceBytes;
-  static constexpr int kPitch =
-      2 * kHalfRows + 4;  // Of a row of sums, which avoids bank conflicts.
+  static constexpr int kPitch = 2 * kHalfRows + 4;  // Of a row of sums; no bank conflicts.
 };
 
 // The ring follows, and then the sums. When k is split the parts of the sums land there instead,
@@ -161,28 +160,27 @@ class MathWarp {
     do {
       const uint32_t stage = reader_.wait();
       const int used = reader_.stage();
-      // Read before the product starts: behind it, these reads would wait for shared memory.
       const StageScales<kFewRows>& scales = smem_.scales[used];
-      float factors[kCount / 2];
-#pragma unroll
-      for (int i = 0; i < kCount / 2; i += 2) {
-        const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 4 * i]);
-        factors[i] = pair.x * scales.halves[half_];
-        factors[i + 1] = pair.y * scales.halves[half_];
-      }
       reader_.advance();
 #pragma unroll
       for (int slice = 0; slice < Cfg::kSlices; ++slice) {
         float part[kCount];
         ptx::pin(part);
         start(part, stage, slice);
-        ptx::pin(factors);
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-        if (slice == Cfg::kSlices - 1) reader_.free(used);
+        const float of_weights = scales.halves[half_];
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sum[slice][i] += part[i] * factors[i / 4 * 2 + i % 2];
+        for (int i = 0; i < kCount; i += 4) {
+          const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 2 * i]);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            sum[slice][i + j] += part[i + j] * (of_weights * (j % 2 == 0 ? pair.x : pair.y));
+          }
+        }
       }
+      __syncwarp();
+      reader_.free(used);
     } while (--steps > 0);
   }
 
@@ -292,6 +290,7 @@ __global__ void __launch_bounds__(kThreads, Cfg::kSlices == 1 ? 2 : 1)
   auto& smem = *reinterpret_cast<Smem*>(raw_smem);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   prepare<Cfg::kScaled>(args, smem.control);
+  // FP8 needs more than the 80 registers that two blocks leave a thread.
   constexpr bool kTrades = Cfg::kScaled && Cfg::kSlices == 1;
   if (warp < kLoadWarps) {
     if constexpr (kTrades) ptx::shrink_registers<48>();

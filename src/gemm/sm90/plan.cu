@@ -145,7 +145,10 @@ Plan make_plan(const Params& p, int variant) {
   plan.blocks = static_cast<int>(clusters) * plan.cluster();
   const Guess guess(p);
   const auto cluster_rows = static_cast<float>(plan.tile_rows * plan.sharers);
-  plan.reads_weights_once = guess.mean_rows <= (guess.exact ? 1.0F : 0.82F) * cluster_rows;
+  // Such weights leave L2 first, which is slower if written rows already crowd it.
+  plan.reads_weights_once =
+      guess.mean_rows <= (guess.exact ? 1.0F : 0.82F) * cluster_rows &&
+      guess.mean_rows <= static_cast<float>(num_steps(p)) * (p.gated() ? 16 : 8);
   plan.stages = plan.half_rows == 128 ? 4 : 6;
   if (plan.kernel == Kernel::kFewRows) {
     // 128 KB of weights in flight; more is slower. Where a single wave fills most SMs, less is
