@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ._attention import attend
+from ._pack_bits import pack_bits
 
 _NAME = "octavo"
 _NOTE = "_octavo_bounds"
@@ -25,6 +26,7 @@ class _Bounds(NamedTuple):
 
     causal: bool = False
     window_left: int | None = None
+    real_keys: Tensor | None = None  # Bits, [batch, 1, keys / 8]: those that are not padding.
     exact: bool = False
 
 
@@ -78,8 +80,18 @@ def _make_mask(
         # `local_size` is a window or a chunk, and a chunk lies within a window of its size.
         chunked = getattr(others.get("config"), "attention_chunk_size", None) is not None
         window_left = None if local_size is None else local_size - 1
-        setattr(mask, _NOTE, _Bounds(True, window_left, unpadded and not chunked))
+        real_keys = None
+        if attention_mask is not None and not unpadded:
+            real_keys = _packed_columns(attention_mask, kv_offset, kv_length)
+        setattr(mask, _NOTE, _Bounds(True, window_left, real_keys, exact=not chunked))
     return mask
+
+
+def _packed_columns(padding: Tensor, first: int, count: int) -> Tensor:
+    """The kernels read bits faster than booleans. Columns that `padding` lacks are hidden."""
+    columns = padding[:, first : first + count]
+    columns = torch.nn.functional.pad(columns, (0, count - columns.shape[1]))
+    return pack_bits(columns.bool().contiguous())[:, None]
 
 
 def _attention(
@@ -108,9 +120,9 @@ def _attention(
         bounds = _Bounds(bool(causal), exact=True)
     else:
         bounds = getattr(attention_mask, _NOTE, _Bounds())
-    mask = None
+    mask = bounds.real_keys
     if attention_mask is not None and not bounds.exact:
-        mask = _as_booleans(attention_mask).expand(batch, q_len, -1)
+        mask = _as_booleans(attention_mask)
     with torch.no_grad():
         # Under autocast, RoPE leaves queries and keys wider than values.
         q = query.to(value.dtype).transpose(1, 2).reshape(batch * q_len, heads, dim)
@@ -124,7 +136,7 @@ def _attention(
             layout="HND",
             causal=bounds.causal,
             window_left=bounds.window_left,
-            mask=mask,
+            mask=None if mask is None else mask.expand(batch, q_len, -1),
             scale=scaling,
             soft_cap=softcap,
             sinks=None if s_aux is None else s_aux.float(),
