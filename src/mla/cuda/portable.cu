@@ -6,7 +6,8 @@
 //            rotary channels each. So no query lies in shared memory, and 99 KB are enough.
 // Pipeline:  a warp has its own ring of 16-key stages. In a step every warp posts its share of the
 //            scores; the last four add those up, take the softmax of 8 rows each and post the
-//            weights; and every warp multiplies them into its channels.
+//            weights, while one of the first finds the keys that refill the stage; and every warp
+//            multiplies the weights into its channels, and starts its copies.
 // Invariant: a key that does not exist is not read. It is zeros in the ring, and its score is
 // masked.
 #include "core/cuda/floats.cuh"
@@ -33,6 +34,7 @@ constexpr int kSlices = kChannels / 16;  // Of 16 channels, the depth of one mma
 constexpr int kRotaryWarps = kRotary / 16;
 constexpr int kBands = kTileRows / 8;  // Of 8 rows. Two make one mma.
 constexpr int kFirstSoftmaxWarp = kWarps - kBands;
+static_assert(kStages <= kFirstSoftmaxWarp);
 
 // A warp's part of one key. FP8 arrives in the front half of its field, and is widened in place.
 // The odd number of 16-byte chunks spreads neighbouring keys over the banks.
@@ -52,10 +54,19 @@ struct alignas(16) Weights {
   float factor;
 };
 
+// Where the keys of a stage lie.
+struct Addresses {
+  const char* latent[kKeys];
+  const char* rotary[kKeys];
+  const char* scales[kKeys];
+  uint32_t exists;  // A bit for each key.
+};
+
 struct Shared {
   Stage ring[kWarps][kStages];
   float4 scores[kWarps][kBands][32];
   Weights weights[kBands][32];
+  Addresses addresses[kStages];
   cuda::Walk walk;
   Census warp_sums[kWarps];
   Segment segment;
@@ -91,69 +102,106 @@ struct Row {
   }
 };
 
-__device__ __forceinline__ void copy_chunk(bool aligned, void* to, const char* from, bool exists) {
-  if (aligned) return ptx::copy_async(ptx::smem_address(to), from, exists);
-#pragma unroll 4
-  for (int i = 0; i < 16; ++i) static_cast<char*>(to)[i] = exists ? from[i] : 0;
-}
-
-// Fills one warp's ring. Two neighbouring lanes take a key, and fetch its table entry a step ahead.
-class Loader {
+// Warp s finds the keys that pass through stage s, a lane for each. It fetches a table entry one
+// turn ahead, and keeps it in raw words until then, since widening it would wait for the load.
+class Finder {
  public:
-  __device__ Loader(const RunParams& p, const Segment& segment)
-      : key_(segment.key_begin + lane_index() / 2) {
+  __device__ Finder(const RunParams& p, const Segment& segment)
+      : key_(warp_index() < kStages && lane_index() < kKeys
+                 ? segment.key_begin + warp_index() * kKeys + lane_index()
+                 : segment.key_end) {
     fetch_entry(p, segment);
   }
 
-  // Starts the copies of the next 16 keys. Returns a mask with bit 2i set if key i exists.
-  __device__ uint32_t load(const Args& args, const Segment& segment, Stage& stage) {
-    const RunParams& p = args.p;
+  __device__ void post_next(const RunParams& p, const Segment& segment, Addresses& posted) {
     RunParams::Place place{-1, 0};
     if (key_ < segment.key_end) {
-      place = p.place_of(entry_, key_, segment.request_index, Unreported{});
-      if (place.page < 0 && warp_index() == 0 && lane_index() % 2 == 0) {
-        p.place_of(entry_, key_, segment.request_index, p.faults);
-      }
+      const int64_t entry =
+          p.table.wide ? int64_t{high_} << 32 | static_cast<uint32_t>(low_) : low_;
+      place = p.place_of(entry, key_, segment.request_index, p.faults);
+      key_ += kStages * kKeys;
+      fetch_entry(p, segment);
     }
-    const bool is_needed = key_ - lane_index() / 2 < segment.key_end;
-    key_ += kKeys;
-    fetch_entry(p, segment);
-    if (is_needed) copy(args, place, stage[lane_index() / 2]);
-    ptx::commit_copies();
-    return __ballot_sync(~0U, place.page >= 0);
+    const uint32_t exists = __ballot_sync(~0U, place.page >= 0);
+    const int lane = lane_index();
+    if (lane >= kKeys) return;
+    const int page = max(place.page, 0);
+    posted.latent[lane] = p.cache.latent.at(page, place.token);
+    posted.rotary[lane] = p.cache.rotary.at(page, place.token);
+    posted.scales[lane] = p.cache.scales.at(page, place.token);
+    if (lane == 0) posted.exists = exists;
   }
 
  private:
   __device__ void fetch_entry(const RunParams& p, const Segment& segment) {
-    entry_ = key_ < segment.key_end ? segment.entry(p, key_) : -1;
-  }
-
-  static __device__ void copy(const Args& args, RunParams::Place place, KeyPart& to) {
-    const Cache& cache = args.p.cache;
-    const bool exists = place.page >= 0;
-    const int page = max(place.page, 0);
-    const int side = lane_index() % 2;
-    const int chunks = args.narrow_latent ? kChannels / 16 : kChannels / 8;
-    const char* latent = cache.latent.at(page, place.token) + warp_index() * chunks * 16;
-#pragma unroll
-    for (int i = 0; i < kChannels / 16; ++i) {
-      const int chunk = 2 * i + side;
-      if (2 * i < chunks) copy_chunk(args.aligned, to.latent + chunk, latent + 16 * chunk, exists);
-    }
-    const int rotary_chunks = args.narrow_rotary ? 1 : 2;
-    if (takes_rotary(args.p) && side < rotary_chunks) {
-      const int offset = 16 * (warp_index() * rotary_chunks + side);
-      copy_chunk(args.aligned, to.rotary + side, cache.rotary.at(page, place.token) + offset,
-                 exists);
-    }
-    if (cache.scales.data != nullptr && side == 0) {
-      copy_chunk(args.aligned, to.scales, cache.scales.at(page, place.token), exists);
-    }
+    if (key_ >= segment.key_end) return;
+    const int64_t offset = segment.first_entry + p.entry_keys.divide(key_) * p.table.stride;
+    const auto* words = static_cast<const int32_t*>(p.table.data) + (offset << p.table.wide);
+    low_ = words[0];
+    high_ = words[p.table.wide];
   }
 
   int key_;
-  int64_t entry_;
+  int32_t low_ = 0;
+  int32_t high_ = 0;
 };
+
+// Out of line, to keep the main loop short.
+__device__ __noinline__ void copy_bytes(void* to, const char* from, bool exists) {
+#pragma unroll 4
+  for (int i = 0; i < 16; ++i) static_cast<char*>(to)[i] = exists ? from[i] : 0;
+}
+
+// Copies this warp's channels of a stage. Its part of a latent is kChunks of 16 bytes, which as
+// many neighbouring lanes take, so that an instruction touches few cache lines.
+template <int kChunks, bool kAligned>
+__device__ __forceinline__ void copy_keys(const Args& args, const Addresses& from, Stage& stage) {
+  const uint32_t exists = from.exists;
+  const auto copy = [&](void* to, const char* source, int key) {
+    if constexpr (kAligned) {
+      ptx::copy_async(ptx::smem_address(to), source, (exists >> key & 1) != 0);
+    } else {
+      copy_bytes(to, source, (exists >> key & 1) != 0);
+    }
+  };
+  const int chunk = lane_index() % kChunks;
+  const char* latents[kKeys * kChunks / 32];
+#pragma unroll
+  for (int i = 0; i < kKeys * kChunks / 32; ++i) {
+    latents[i] = from.latent[(32 * i + lane_index()) / kChunks];
+  }
+#pragma unroll
+  for (int i = 0; i < kKeys * kChunks / 32; ++i) {
+    const int key = (32 * i + lane_index()) / kChunks;
+    copy(stage[key].latent + chunk, latents[i] + 16 * (warp_index() * kChunks + chunk), key);
+  }
+  const int key = lane_index() / 2;
+  const int side = lane_index() % 2;
+  const int rotary_chunks = args.narrow_rotary ? 1 : 2;
+  if (takes_rotary(args.p) && side < rotary_chunks) {
+    const int offset = 16 * (warp_index() * rotary_chunks + side);
+    copy(stage[key].rotary + side, from.rotary[key] + offset, key);
+  }
+  if (kChunks < kChannels / 8 && args.p.cache.scales.data != nullptr && side == 0) {
+    copy(stage[key].scales, from.scales[key], key);
+  }
+}
+
+// Refills a stage, unless the segment ends before `first_key`.
+__device__ __forceinline__ void start_copies(const Args& args, const Segment& segment,
+                                             int first_key, const Addresses& from, Stage& stage) {
+  if (first_key < segment.key_end) {
+    constexpr int kWide = kChannels / 8;
+    if (args.aligned) {
+      args.narrow_latent ? copy_keys<kWide / 2, true>(args, from, stage)
+                         : copy_keys<kWide, true>(args, from, stage);
+    } else {
+      args.narrow_latent ? copy_keys<kWide / 2, false>(args, from, stage)
+                         : copy_keys<kWide, false>(args, from, stage);
+    }
+  }
+  ptx::commit_copies();
+}
 
 template <class T>
 __device__ __forceinline__ uint4 scaled(uint4 eight, float scale) {
@@ -324,7 +372,7 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = 2 * (lane_index() % 4) + i % 2 + 8 * (i / 2);
-      if (first_key + key >= visible_end_ || (exists >> 2 * key & 1) == 0) scores[i] = -kInfinity;
+      if (first_key + key >= visible_end_ || (exists >> key & 1) == 0) scores[i] = -kInfinity;
       top = fmaxf(top, scores[i]);
     }
     top = ptx::row_max(top);
@@ -373,10 +421,13 @@ template <class T>
 __device__ void run_segment(const Args& args, const Segment& segment, Shared& smem) {
   const RunParams& p = args.p;
   Stage* ring = smem.ring[warp_index()];
-  Loader loader(p, segment);
-  uint32_t exists[kStages];  // Of the stages in flight, oldest first.
-#pragma unroll
-  for (int i = 0; i < kStages; ++i) exists[i] = loader.load(args, segment, ring[i]);
+  Finder finder(p, segment);
+  if (warp_index() < kStages) finder.post_next(p, segment, smem.addresses[warp_index()]);
+  __syncthreads();
+#pragma unroll 1
+  for (int i = 0; i < kStages; ++i) {
+    start_copies(args, segment, segment.key_begin + i * kKeys, smem.addresses[i], ring[i]);
+  }
   Channels<T> channels(p, segment.share.tile);
   Softmax<T> softmax(p, segment);
 
@@ -387,14 +438,14 @@ __device__ void run_segment(const Args& args, const Segment& segment, Shared& sm
     __syncwarp();
     if (args.narrow_latent) widen<T>(args, stage);
     channels.post_scores(p, stage, smem.scores[warp_index()]);
+    const uint32_t exists = smem.addresses[slot].exists;
     __syncthreads();
-    if (softmax.is_active()) softmax.step(smem, key, exists[0]);
+    if (softmax.is_active()) softmax.step(smem, key, exists);
+    if (warp_index() == slot) finder.post_next(p, segment, smem.addresses[slot]);
     __syncthreads();
     channels.add_values(stage, smem.weights);
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i + 1 < kStages; ++i) exists[i] = exists[i + 1];
-    exists[kStages - 1] = loader.load(args, segment, stage);
+    start_copies(args, segment, key + kStages * kKeys, smem.addresses[slot], stage);
     slot = slot + 1 == kStages ? 0 : slot + 1;
   }
 
