@@ -178,18 +178,16 @@ class BatchMLAPagedAttentionWrapper:
         if (
             q_nope.dtype is self._plain_dtype is ckv_cache.dtype
             and (out is None or out.dtype is self._plain_dtype)
-            and profiler_buffer is kv_len is page_table is o_scale is None
+            and not return_lse
+            and lse is profiler_buffer is kv_len is page_table is o_scale is None
             and ckv_scale_arr is ckv_scale is kpe_scale is None
         ):
             if out is None:
                 out = torch.empty_like(q_nope, memory_format=torch.contiguous_format)
-            if return_lse and lse is None:
-                lse = q_nope.new_empty(q_nope.shape[:-1], dtype=torch.float32)
-            self._mla._native_run(  # type: ignore[union-attr]
-                self._kv_indices_buf, self._causal, q_nope, q_pe, ckv_cache, kpe_cache, None, None,
-                1.0, out, lse, None, None, not return_lse_base_on_e, self._sm_scale, 1.0, None,
-            )  # fmt: skip
-            return (out, lse) if return_lse and lse is not None else out
+            run = self._mla._native_run  # type: ignore[union-attr]
+            table = self._kv_indices_buf
+            run(q_nope, ckv_cache, out, self._sm_scale, table, self._causal, q_pe, kpe_cache)
+            return out
         if profiler_buffer is not None:
             refuse("profiler_buffer", profiler_buffer)
         q = q_nope, q_pe

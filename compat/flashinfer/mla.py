@@ -102,16 +102,21 @@ def trtllm_batch_decode_with_kv_cache_mla(
         )
     if sparse_mla_top_k_lens is not None:
         raise ValueError("sparse_mla_top_k_lens needs a positive sparse_mla_top_k")
-    if query.itemsize > 1 and (out is None or out.itemsize > 1):
-        # Without FP8 to convert, straight to the library: the frames between cost as much again.
+    if (
+        lse is sinks is None
+        and type(bmm2_scale) is float
+        and bmm2_scale == 1.0
+        and query.itemsize > 1
+        and (out is None or out.itemsize > 1)
+    ):
+        # The usual call goes straight to the library: the frames between cost as much again.
         if out is None:
             out = query.new_empty(*tuple(shape)[:-1], _LATENT)
+        scratch = as_bytes(workspace_buffer)
         lib.mla_attend(
-            query, None, kv_cache, None, None, None, 1.0, out, lse, None, None, lse_base2,
-            bmm1_scale, bmm2_scale, sinks, as_bytes(workspace_buffer), cum_seq_lens_q, seq_lens,
-            block_tables, None, None, True, causal_seqlens_kv_global, cp_world, cp_rank,
-        )  # fmt: skip
-        return (out, lse) if return_lse and lse is not None else out
+            query, kv_cache, out, bmm1_scale, scratch, cum_seq_lens_q, seq_lens, block_tables, True
+        )
+        return out
     return octavo.mla_attend(
         query,
         kv_cache,

@@ -10,14 +10,19 @@ from torch import Tensor
 
 from ._attention_options import Scale
 from ._mla_cache import Parts
-from ._mla_options import AttendOptions, RunOptions, SparseOptions, layer_arguments
+from ._mla_options import (
+    AttendOptions,
+    Result,
+    RunOptions,
+    SparseOptions,
+    all_options,
+    layer_arguments,
+)
 from ._native import bound, converted, lib
 from ._plans import Planned, gpu_index, new_bytes, refuse_capture, upload_table
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Result = Tensor | tuple[Tensor, Tensor]
 
 
 class MLA(Planned):
@@ -66,8 +71,8 @@ class MLA(Planned):
         is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
         table = upload_table("MLA.plan", page_table, self._device) if is_copy else page_table
         fault = lib.mla_plan(
-            *(self._record, self._state, qo_indptr, kv_lens, table, kv_indptr, last_page_lens),
-            *(causal, global_kv_lens, self._on_fault is not None),
+            *(self._record, self._state, qo_indptr, kv_lens, table, causal),
+            *(kv_indptr, last_page_lens, global_kv_lens, self._on_fault is not None),
         )
         self._page_table, self._table_is_copy = table, is_copy
         if fault is not None and self._on_fault is not None:
@@ -150,21 +155,20 @@ class MLA(Planned):
             if self._table_is_copy:
                 # The next plan frees the copy, which a graph would go on reading.
                 refuse_capture("MLA.run")
-        result, layer = layer_arguments(
+        result, q, kv_cache, out, options = layer_arguments(
             "MLA.run",
             q,
             kv_cache,
-            kv_scale,
-            k_rope_scale,
             out,
             lse,
             return_lse,
             lse_base2,
-            scale,
             out_scale,
             sinks,
+            kv_scale,
+            k_rope_scale,
         )
-        self._native_run(page_table, causal, *layer)
+        self._native_run(q, kv_cache, out, scale, page_table, causal, *options)
         return result
 
 
@@ -239,34 +243,36 @@ def mla_attend(
     Lengths on the device are read at every graph replay. With `qo_indptr=None` the requests share
     the rows of `q` equally.
     """
-    result, layer = layer_arguments(
+    result, q, kv_cache, out, options = layer_arguments(
         "mla_attend",
         q,
         kv_cache,
-        kv_scale,
-        k_rope_scale,
         out,
         lse,
         return_lse,
         lse_base2,
-        scale,
         out_scale,
         sinks,
+        kv_scale,
+        k_rope_scale,
     )
-    if getattr(page_table, "is_cpu", False) and layer[0].is_cuda:
-        page_table = upload_table("mla_attend", page_table, layer[0].device)
+    if getattr(page_table, "is_cpu", False) and q.is_cuda:
+        page_table = upload_table("mla_attend", page_table, q.device)
+    if scratch is None:
+        scratch = _new_scratch(q.device)
+    if not (
+        kv_indptr is last_page_lens is global_kv_lens is None and dcp_world == 1 and dcp_rank == 0
+    ):
+        options = (
+            *all_options(options),
+            kv_indptr,
+            last_page_lens,
+            global_kv_lens,
+            dcp_world,
+            dcp_rank,
+        )
     lib.mla_attend(
-        *layer,
-        _new_scratch(layer[0].device) if scratch is None else scratch,
-        qo_indptr,
-        kv_lens,
-        page_table,
-        kv_indptr,
-        last_page_lens,
-        causal,
-        global_kv_lens,
-        dcp_world,
-        dcp_rank,
+        q, kv_cache, out, scale, scratch, qo_indptr, kv_lens, page_table, causal, *options
     )
     return result
 
@@ -332,23 +338,22 @@ def mla_attend_sparse(
         counts: How many of a row's slots to read at most, on the device. One for each row, or one
             for each of equal runs of rows, such as a request's queries.
     """
-    result, layer = layer_arguments(
+    result, q, kv_cache, out, options = layer_arguments(
         "mla_attend_sparse",
         q,
         kv_cache,
-        kv_scale,
-        k_rope_scale,
         out,
         lse,
         return_lse,
         lse_base2,
-        scale,
         out_scale,
         sinks,
+        kv_scale,
+        k_rope_scale,
     )
     if scratch is None:
-        scratch = _new_scratch(layer[0].device)
-    lib.mla_attend_sparse(*layer, scratch, slots, counts)
+        scratch = _new_scratch(q.device)
+    lib.mla_attend_sparse(q, kv_cache, out, scale, scratch, slots, counts, *options)
     return result
 
 

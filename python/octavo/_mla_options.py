@@ -1,4 +1,4 @@
-"""The types of MLA's options, and the arguments that all its native calls begin with."""
+"""The types of MLA's options, and the arguments that its native calls share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ._attention_options import Scale
 from ._mla_cache import Parts, cache_parts
 from ._plans import new_lse
 
+Result = Tensor | tuple[Tensor, Tensor]
+
 _LATENT = 512
+_DEFAULTS = None, None, None, False, 1.0, None, None, None, 1.0, None, None
 
 
 class LayerOptions(TypedDict, total=False):
@@ -49,17 +52,20 @@ def layer_arguments(
     op: str,
     q: Parts,
     kv_cache: Parts,
-    kv_scale: Scale | None,
-    k_rope_scale: float,
     out: Tensor | None,
     lse: Tensor | None,
     return_lse: bool,
     lse_base2: bool,
-    scale: Scale,
     out_scale: Scale,
     sinks: Tensor | None,
-) -> tuple[Tensor | tuple[Tensor, Tensor], tuple[Any, ...]]:
-    """Allocates what is missing. Returns the call's result, and its arguments for one layer."""
+    kv_scale: Scale | None,
+    k_rope_scale: float,
+) -> tuple[Result, Tensor, Tensor, Tensor, tuple[Any, ...]]:
+    """Allocates what is missing.
+
+    Returns the call's result; the native call's q, cache and out; and its options, without the
+    groups at their end that have their defaults.
+    """
     q_rope = rope = scales = wide_q = wide_out = None
     if type(q) is not Tensor:
         q, q_rope = _query_parts(op, q)
@@ -76,23 +82,17 @@ def layer_arguments(
         wide_out = out.new_empty(out.shape, dtype=dtype or q.dtype)
     if return_lse and lse is None:
         lse = new_lse(op, q)
-    return (out, lse) if return_lse and lse is not None else out, (
-        q,
-        q_rope,
-        kv_cache,
-        rope,
-        scales,
-        kv_scale,
-        k_rope_scale,
-        out,
-        lse,
-        wide_q,
-        wide_out,
-        lse_base2,
-        scale,
-        out_scale,
-        sinks,
-    )
+    options: tuple[Any, ...] = q_rope, rope, lse, lse_base2, out_scale, sinks
+    if not (scales is kv_scale is wide_q is wide_out is None and k_rope_scale == 1.0):
+        options += scales, kv_scale, k_rope_scale, wide_q, wide_out
+    elif q_rope is rope is lse is sinks is None and type(out_scale) is float and out_scale == 1.0:
+        options = ()
+    return (out, lse) if return_lse and lse is not None else out, q, kv_cache, out, options
+
+
+def all_options(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a call that has more arguments after them."""
+    return options + _DEFAULTS[len(options) :]
 
 
 def _query_parts(op: str, q: Parts) -> tuple[Tensor, Tensor | None]:

@@ -17,28 +17,45 @@ Mla read_mla(Call& call) {
   return {spec, read_device(call)};
 }
 
-// Fills in all but the rows of the requests.
 void read_keys(Call& call, MlaBatch& batch) {
   batch.kv_lens = call.tensor("kv_lens");
   batch.page_table = call.tensor("page_table");
+  batch.causal = call.flag("causal");
+}
+
+void read_rare_keys(Call& call, MlaBatch& batch) {
   batch.kv_indptr = call.tensor("kv_indptr");
   batch.last_page_lens = call.tensor("last_page_lens");
-  batch.causal = call.flag("causal");
   batch.global_kv_lens = call.tensor("global_kv_lens");
 }
 
-MlaCache read_cache(Call& call) {
-  return {call.tensor("kv_cache"), call.tensor("the rotary cache"), call.tensor("the block scales"),
-          call.quant_scale("kv_scale"), static_cast<float>(call.real("k_rope_scale"))};
+void read_cache_scales(Call& call, MlaCache& cache) {
+  cache.block_scales = call.tensor("the block scales");
+  cache.scale = call.quant_scale("kv_scale");
+  cache.rope_scale = static_cast<float>(call.real("k_rope_scale"));
 }
 
-MlaArgs read_args(Call& call) {
-  return {call.tensor("q"),          call.tensor("the rotary part of q"),
-          read_cache(call),          call.tensor("out"),
-          call.tensor("lse"),        call.tensor("wide_q"),
-          call.tensor("wide_out"),   call.flag("lse_base2"),
-          read_scale(call, "scale"), read_scale(call, "out_scale"),
-          call.tensor("sinks")};
+void read_layer(Call& call, MlaArgs& args) {
+  args.q = call.tensor("q");
+  args.cache.latent = call.tensor("kv_cache");
+  args.out = call.tensor("out");
+  args.scale = read_scale(call, "scale");
+}
+
+// Every argument costs host time, so a call may end before any of these groups.
+void read_options(Call& call, MlaArgs& args) {
+  if (!call.has_more()) return;
+  args.q_rope = call.tensor("the rotary part of q");
+  args.cache.rope = call.tensor("the rotary cache");
+  if (!call.has_more()) return;
+  args.lse = call.tensor("lse");
+  args.lse_base2 = call.flag("lse_base2");
+  args.out_scale = read_scale(call, "out_scale");
+  args.sinks = call.tensor("sinks");
+  if (!call.has_more()) return;
+  read_cache_scales(call, args.cache);
+  args.wide_q = call.tensor("wide_q");
+  args.wide_out = call.tensor("wide_out");
 }
 
 }  // namespace
@@ -61,6 +78,7 @@ OCTAVO_BIND(mla_plan, "MLA.plan") {
   MlaBatch batch;
   read_rows(call, batch);
   read_keys(call, batch);
+  read_rare_keys(call, batch);
   const bool returns_fault = call.flag("on_fault");
   std::string fault;
   mla.plan(state, batch, call.stream(), returns_fault ? &fault : nullptr);
@@ -71,34 +89,45 @@ OCTAVO_BIND(mla_run, "MLA.run") {
   const Mla& mla = Record::read(call, "MLA.run");
   const Tensor state = call.tensor("state");
   const Tensor scratch = call.tensor("scratch");
+  MlaArgs args;
+  read_layer(call, args);
   const Tensor page_table = call.tensor("page_table");
   const auto causal = call.skip_none() ? std::nullopt : std::optional(call.flag("causal"));
-  const MlaArgs args = read_args(call);
+  read_options(call, args);
   mla.run(state, scratch, args, page_table, causal, call.stream());
 }
 
 OCTAVO_BIND(mla_attend, "mla_attend") {
-  const MlaArgs args = read_args(call);
+  MlaArgs args;
+  read_layer(call, args);
   const Tensor scratch = call.tensor("scratch");
   MlaBatch batch;
   read_rows_or_shares(call, batch);
   read_keys(call, batch);
-  const ContextRanks dcp = read_ranks(call);
+  read_options(call, args);
+  ContextRanks dcp;
+  if (call.has_more()) {
+    read_rare_keys(call, batch);
+    dcp = read_ranks(call);
+  }
   mla_attend(batch, args, scratch, dcp, call.stream());
 }
 
 OCTAVO_BIND(mla_attend_sparse, "mla_attend_sparse") {
-  const MlaArgs args = read_args(call);
+  MlaArgs args;
+  read_layer(call, args);
   const Tensor scratch = call.tensor("scratch");
   const Tensor slots = call.tensor("slots");
   const Tensor counts = call.tensor("counts");
+  read_options(call, args);
   mla_attend_sparse(args, slots, counts, scratch, call.stream());
 }
 
 OCTAVO_BIND(append_mla, "append_mla") {
   const Tensor latent = call.tensor("latent");
   const Tensor rope = call.tensor("rope");
-  const MlaCache cache = read_cache(call);
+  MlaCache cache{call.tensor("kv_cache"), call.tensor("the rotary cache")};
+  read_cache_scales(call, cache);
   const KvPlaces places{call.tensor("slots"), call.tensor("batch_indices"),
                         call.tensor("positions"), call.tensor("page_table"),
                         call.tensor("kv_indptr")};

@@ -124,10 +124,10 @@ def test_wrapper_without_a_plan(device):
 
 def test_wrapper_pads_and_refuses_too_few_rows(device):
     wrapper = graph_wrapper(device, 90, 200)
-    batch = Batch(device, [2] * 87, [5] * 87, heads=2, page_size=8, rows=180, table="csr_lens")
+    batch = Batch(device, [2] * 87, [5] * 87, heads=2, rows=180, table="csr_lens")
     wrapper.plan(*plan_arguments(batch))
     run(wrapper, batch).check(batch.expected(lse_base2=True))
-    full = Batch(device, [2] * 90, [5] * 90, heads=2, page_size=8, table="csr_lens")
+    full = Batch(device, [2] * 90, [5] * 90, heads=2, table="csr_lens", host_lengths=True)
     wrapper.plan(*plan_arguments(full))
     with pytest.raises(ValueError, match="at least the 180 rows of the plan, got 174"):
         wrapper.run(*halves(full.q[:174]), *halves(full.kv))
