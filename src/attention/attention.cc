@@ -15,6 +15,7 @@
 #include "batch/convert.h"
 #include "batch/owner.h"
 #include "core/gpu.h"
+#include "core/gpu_switch.h"
 #include "core/parallel.h"
 #include "octavo/limits.h"
 #include "simd/dispatch.h"
@@ -40,8 +41,10 @@ const Layout& layout_in(const std::array<std::byte, kBytes>& storage) {
   return *std::launder(reinterpret_cast<const Layout*>(storage.data()));
 }
 
-int workers_of(Device device) {
-  return device.is_cuda() ? gpu::facts(device.index).num_sms : num_threads();
+Layout layout_for(const AttentionSpec& spec, Device device) {
+  if (!device.is_cuda()) return {spec, device.type, num_threads()};
+  return {spec, device.type, gpu::facts(device.index).num_sms, Layout::Work::kAsSpecified,
+          gpu::is_hopper(device.index)};
 }
 
 // On a GPU, call inside a gpu::Scope.
@@ -86,7 +89,7 @@ AttentionSpec spec_of(const Checker& check, const AttentionBatch& batch, const T
 
 Attention::Attention(const AttentionSpec& spec, Device device) : spec_(spec), device_(device) {
   attention::check_spec(Checker("Attention", device), spec);
-  const Layout& layout = *new (layout_.data()) Layout(spec, device.type, workers_of(device));
+  const Layout& layout = *new (layout_.data()) Layout(layout_for(spec, device));
   state_bytes_ = layout.state_bytes();
   scratch_bytes_ = layout.scratch_bytes();
   if (spec.share_prefixes) {
@@ -185,7 +188,7 @@ void attend(const AttentionBatch& batch, const AttentionArgs& args, const Tensor
     if (options.max_query_len == 0) spec.max_query_len = std::max(shared.query_len, 1);
   }
 
-  const Layout layout(spec, device.type, workers_of(device));
+  const Layout layout = layout_for(spec, device);
   const size_t state_bytes = layout.state_bytes();
   const size_t bytes =
       batch::check_bytes(check, "scratch", scratch, static_cast<int64_t>(state_bytes));
@@ -210,7 +213,7 @@ size_t attend_scratch_bytes(const AttentionBatch& batch, const AttentionArgs& ar
   const Checker check("attend", device);
   check.shape("q", args.q, {kAny, kAny, kAny});
   const KvView kv = view_kv(check, args.kv, batch.page_table.present(), true);
-  const Layout layout(spec_of(check, batch, args.q, kv, options), device.type, workers_of(device));
+  const Layout layout = layout_for(spec_of(check, batch, args.q, kv, options), device);
   return layout.state_bytes() + layout.scratch_bytes();
 }
 

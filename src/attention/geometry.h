@@ -12,7 +12,7 @@ namespace octavo::attention {
 
 inline constexpr int kDecodeRows = 16;
 inline constexpr int kDecodeKeys = 16;    // Segments are cut into multiples of this.
-inline constexpr int kPrefillRows = 128;  // The most; see Geometry::prefill_rows.
+inline constexpr int kPrefillRows = 128;  // As a rule; see Geometry::prefill_rows.
 inline constexpr int kPrefillKeys = 128;  // Splits are cut at multiples of this.
 inline constexpr int kMaxTeamSize = 8;
 
@@ -41,7 +41,7 @@ struct Geometry {
   int num_packs;
   int team_size;      // Divides num_packs.
   int decode_tokens;  // The most query tokens of a decode request; 0 in batch-invariant mode.
-  int prefill_rows;   // kPrefillRows, or half as many if tile_dim_v is 512.
+  int prefill_rows;   // kPrefillRows; 64 for heads of 512; on Hopper, 192 for heads of 64.
   int tile_tokens;    // Query tokens in a prefill tile.
   // Decode context parallelism: key j is at position j * dcp_world + dcp_rank of its sequence.
   Divisor dcp_world;
@@ -74,11 +74,6 @@ struct alignas(8) Request {
   int kv_len;
   int position;     // Of its first query in the whole sequence. May be negative.
   int shared_keys;  // Its first keys, which another pass attends to when Mask::skips_shared.
-
-  // Superseded by attention::visible_keys.
-  OCTAVO_HD int visible_keys(int token, bool causal) const {
-    return causal ? clamp_to(kv_len - q_len + token + 1, 0, kv_len) : kv_len;
-  }
 };
 
 }  // namespace octavo::attention

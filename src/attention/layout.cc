@@ -10,7 +10,7 @@ constexpr int kPrefillSlotsPerWorker = 3;
 constexpr int kTeamsPerThread = 4;
 constexpr int kTileDims[][2] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}, {512, 512}};
 
-Geometry geometry_of(const AttentionSpec& spec, Layout::Work work) {
+Geometry geometry_of(const AttentionSpec& spec, Layout::Work work, bool on_hopper) {
   Geometry geometry{};
   geometry.num_qo_heads = spec.num_qo_heads;
   geometry.head_dim = spec.head_dim;
@@ -31,6 +31,7 @@ Geometry geometry_of(const AttentionSpec& spec, Layout::Work work) {
   const bool only_prefill = spec.batch_invariant || work == Layout::Work::kOnlyPrefill;
   geometry.decode_tokens = only_prefill ? 0 : kDecodeRows / geometry.pack;
   geometry.prefill_rows = geometry.tile_dim_v > 256 ? kPrefillRows / 2 : kPrefillRows;
+  if (on_hopper && geometry.tile_dim == 64) geometry.prefill_rows = 3 * kPrefillRows / 2;
   geometry.tile_tokens = geometry.prefill_rows / geometry.pack;
   geometry.dcp_world = Divisor(spec.dcp_world);
   geometry.dcp_rank = spec.dcp_rank;
@@ -39,8 +40,9 @@ Geometry geometry_of(const AttentionSpec& spec, Layout::Work work) {
 
 }  // namespace
 
-Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers, Work work)
-    : geometry_(geometry_of(spec, work)),
+Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers, Work work,
+               bool on_hopper)
+    : geometry_(geometry_of(spec, work, on_hopper)),
       max_requests_(spec.max_requests),
       num_workers_(num_workers),
       num_teams_(device == DeviceType::kCuda ? std::max(num_workers / geometry_.team_size, 1) *
@@ -50,6 +52,7 @@ Layout::Layout(const AttentionSpec& spec, DeviceType device, int num_workers, Wo
       max_prefill_slots_(
           may_prefill_ && !spec.batch_invariant ? kPrefillSlotsPerWorker * num_workers : 0),
       on_gpu_(device == DeviceType::kCuda),
+      on_hopper_(on_hopper),
       by_page_size_(std::max(spec.page_size, 1)),
       by_pack_(geometry_.pack),
       units_per_request_(geometry_.num_packs / geometry_.team_size) {

@@ -17,9 +17,10 @@ class Layout {
   enum class Work : uint8_t { kAsSpecified, kOnlyPrefill };
 
   Layout(const AttentionSpec& spec, DeviceType device, int num_workers,
-         Work work = Work::kAsSpecified);
+         Work work = Work::kAsSpecified, bool on_hopper = false);
 
   const Geometry& geometry() const { return geometry_; }
+  bool on_hopper() const { return on_hopper_; }
   int num_workers() const { return num_workers_; }
   int num_teams() const { return num_teams_; }
   // Whether the spec lets any request be a prefill.
@@ -49,6 +50,7 @@ class Layout {
   bool may_prefill_;
   int max_prefill_slots_;
   bool on_gpu_;
+  bool on_hopper_;
   Divisor by_page_size_;
   Divisor by_pack_;
   size_t units_per_request_;

@@ -16,7 +16,7 @@ constexpr int kMostTokens = 16;
 
 SharedPrefixes::SharedPrefixes(const AttentionSpec& spec, const Layout& main, DeviceType device)
     : main_(main),
-      prefix_(spec, device, main.num_workers(), Layout::Work::kOnlyPrefill),
+      prefix_(spec, device, main.num_workers(), Layout::Work::kOnlyPrefill, main.on_hopper()),
       max_requests_(spec.max_requests),
       max_tokens_(spec.max_query_len > 0 ? std::min(spec.max_query_len, kMostTokens)
                                          : kUsualTokens),

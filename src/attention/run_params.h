@@ -73,10 +73,6 @@ struct RunParams {
             mask.window_left == kAsPlanned ? header.window_left : mask.window_left,
             mask.chunk_size == kAsPlanned ? header.chunk_size : mask.chunk_size, mask.skips_shared};
   }
-  // Superseded by mask_in_force.
-  OCTAVO_HD bool is_causal(const PlanHeader& header) const {
-    return mask_in_force(header).causal != 0;
-  }
 
   // What multiplies a product to give a plain logit in base 2. It is positive, so a kernel may take
   // the maximum, and mask with -inf, before scaling.

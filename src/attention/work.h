@@ -161,9 +161,4 @@ OCTAVO_HD KeyRange prefill_keys(const Geometry& geometry, const Mask& mask,
   return {cut(item.split), cut(item.split + 1)};
 }
 
-// Superseded by the form that takes a Mask.
-OCTAVO_HD KeyRange prefill_keys(const Geometry& geometry, const PrefillItem& item, bool causal) {
-  return prefill_keys(geometry, Mask{causal ? 1 : 0}, item);
-}
-
 }  // namespace octavo::attention

@@ -65,27 +65,6 @@ __device__ __forceinline__ float inverse_or_zero(float sum) {
   return sum == 0 ? 0 : __fdividef(1, sum);
 }
 
-// A running merge of normalised partial results, weighted by their base-2 LSEs.
-struct MergeWeights {
-  float top = -kInfinity;
-  float sum = 0;
-
-  // total = total * keep + part * weight
-  struct Step {
-    float keep;
-    float weight;
-  };
-  __device__ Step add(float lse) {
-    const float new_top = fmaxf(top, lse);
-    const Step step{ptx::exp2(top - finite_or_zero(new_top)),
-                    ptx::exp2(lse - finite_or_zero(new_top))};
-    top = new_top;
-    sum = sum * step.keep + step.weight;
-    return step;
-  }
-  __device__ float lse() const { return top + __log2f(sum); }
-};
-
 // The rows of a tile: `tokens` query tokens from row `first_row` of q, each with the heads of a
 // pack.
 struct TileRows {

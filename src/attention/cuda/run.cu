@@ -21,13 +21,6 @@ bool is_aligned(const RunParams& p) {
          (!has_fp8_cache(p) || gpu::all_aligned(16, p.geometry.head_dim, p.geometry.head_dim_v));
 }
 
-bool is_plain(const RunParams& p) {
-  const Geometry& g = p.geometry;
-  return !p.general_logits && !p.has_head_values && !has_fp8_cache(p) && g.tile_dim <= 128 &&
-         g.head_dim_v == g.head_dim && g.dcp_world.value() == 1 && !p.batch_invariant &&
-         (p.mask.window_left < 0 || p.mask.window_left == kNoWindow) && p.mask.chunk_size <= 0;
-}
-
 void launch_decode(const RunParams& params, Stream stream) {
   const KernelArgs args(params, {true, stream});
   gpu::with_half_type(params.dtype, [&]<class T>(T) {
@@ -39,15 +32,17 @@ void launch_decode(const RunParams& params, Stream stream) {
 }  // namespace
 
 void run(const RunParams& params, Kinds kinds, Stream stream) {
-  if (!is_aligned(params)) return launch_generic(params, {true, stream});
+  const bool hopper =
+      kinds.prefill && gpu::is_hopper(gpu::current_device()) && sm90::can_prefill(params);
+  // The portable prefill cannot take the taller tiles that Hopper plans for narrow heads.
+  const bool too_tall = kinds.prefill && !hopper && params.geometry.prefill_rows > kPrefillRows;
+  if (!is_aligned(params) || too_tall) return launch_generic(params, {true, stream});
   // With no work of either kind, the decode kernel still fills the padding.
   const bool decodes = (kinds.decode && !params.batch_invariant) || !kinds.prefill;
   if (decodes) launch_decode(params, stream);
   if (!kinds.prefill) return;
   const Turn turn{!decodes, stream};
-  if (gpu::is_hopper(gpu::current_device()) && is_plain(params) && sm90::can_prefill(params)) {
-    return sm90::launch_prefill(params, turn);
-  }
+  if (hopper) return sm90::launch_prefill(params, turn);
   gpu::with_half_type(
       params.dtype, [&]<class T>(T) { prefill::launch_for<T>(KernelArgs(params, turn), stream); });
 }

@@ -14,11 +14,11 @@ __device__ __forceinline__ int key_of(int first_key, uint32_t i) {
 // Which of a lane's scores in one row lie in `keys`, from the lowest bit, in a tile of kKeys keys.
 template <int kKeys>
 __device__ __forceinline__ uint32_t bits_in(KeyRange keys, int first_key) {
-  static_assert(kKeys <= 64);
+  static_assert(kKeys <= 128);
   const auto before = [&](int key) {
     const uint32_t columns = clamp_to(key - first_key, 0, kKeys);
     const int in_pair = static_cast<int>(columns % 8 - 2 * (threadIdx.x % 4));
-    return (1U << (columns / 8 * 2 + clamp_to(in_pair, 0, 2))) - 1;
+    return __funnelshift_lc(~0U, 0, columns / 8 * 2 + clamp_to(in_pair, 0, 2));
   };
   return before(keys.end) & ~before(keys.begin);
 }

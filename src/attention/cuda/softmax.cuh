@@ -4,6 +4,7 @@
 #include "attention/cuda/fragments.cuh"
 #include "core/weigher.h"
 #include "ptx/global.cuh"
+#include "ptx/opaque.cuh"
 
 namespace octavo::attention::cuda {
 
@@ -18,17 +19,6 @@ struct Softmax {
 
   float reference[2] = {-kInfinity, -kInfinity};
   float sum[2] = {};  // This lane's share.
-
-  // As `add` on a fresh object, for an output that has yet to be written.
-  template <int N>
-  __device__ __forceinline__ void start(float (&scores)[N], float scale_log2) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      reference[half] = row_max(lane_max(scores, half));
-      sum[half] = 0;
-    }
-    exponentiate(scores, scale_log2);
-  }
 
   // Turns scores into weights. Returns whether the warp must multiply its output by `keep`.
   template <int N>
@@ -85,6 +75,12 @@ struct RowResults {
   float factors[2];
   float lse[2];
 
+  __device__ __forceinline__ RowResults(float (&sums)[kDim / 2], float4 totals)
+      : out(sums), factors{totals.x, totals.y}, lse{totals.z, totals.w} {}
+  __device__ __forceinline__ float4 totals() const {
+    return {factors[0], factors[1], lse[0], lse[1]};
+  }
+
   __device__ __forceinline__ RowResults(float (&sums)[kDim / 2], const Softmax& softmax,
                                         float scale_log2)
       : out(sums) {
@@ -100,10 +96,15 @@ struct RowResults {
 // Stores a split's result in the order of the registers. The last split to arrive gets the merged
 // result and returns true. `item` has the fields of a PrefillItem that concern splits. `unit`
 // counts the tile's pieces of 16 rows by kDim channels, and this one's rows start at `first_row`.
-template <int kDim, class Item>
+//
+// Left alone, the slowest block would merge every unit, at the rate at which one SM reads. So a
+// warp that is `idle`, because all items have been drawn, waits to be the last for some units.
+// The first kAhead loads of each part are in flight together, at four registers each.
+template <int kAhead = 0, int kDim, class Item>
 __device__ __forceinline__ bool merge_splits(const RunParams& p, const Item& item, int unit,
-                                             int first_row, RowResults<kDim>& rows) {
-  const int lane = threadIdx.x % 32;
+                                             int first_row, RowResults<kDim>& rows,
+                                             bool idle = false) {
+  const int lane = ptx::opaque(threadIdx.x % 32);
   const Geometry& g = p.geometry;
   const auto partial = [&](int split) {
     return p.prefill_partials + (item.first_slot + split) * g.partial_floats(g.prefill_rows);
@@ -125,6 +126,12 @@ __device__ __forceinline__ bool merge_splits(const RunParams& p, const Item& ite
   if (lane % 4 == 0) *lses(item.split) = {rows.lse[0], rows.lse[1]};
   __syncwarp();
   uint32_t* counter = p.plan.prefill_counters + item.first_slot * kCountersPerItem + unit;
+  if (idle && unit % item.splits == item.split) {
+    constexpr int kMostPolls = 1000;
+    const volatile uint32_t* arrived = counter;
+#pragma unroll 1
+    for (int i = 0; i < kMostPolls && __any_sync(~0U, *arrived + 1 != item.splits);) ++i;
+  }
   const bool last = lane == 0 && ptx::arrive_last(counter, item.splits);
   if (!__any_sync(~0U, last)) return false;
   __syncwarp();
@@ -138,10 +145,13 @@ __device__ __forceinline__ bool merge_splits(const RunParams& p, const Item& ite
 #pragma unroll 1
   for (int split = 0; split < item.splits; ++split) {
     const float2 lse = __ldcg(lses(split));
+    float4 ahead[kAhead + 1];
+#pragma unroll
+    for (int j = 0; j < kAhead; ++j) ahead[j] = __ldcg(quads(split) + 32 * j);
     const Weigher::Weights weights[2] = {weigh(0, lse.x), weigh(1, lse.y)};
 #pragma unroll
     for (int j = 0; j < kDim / 8; ++j) {
-      const float4 quad = __ldcg(quads(split) + 32 * j);
+      const float4 quad = j < kAhead ? ahead[j] : __ldcg(quads(split) + 32 * j);
       const float values[4] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

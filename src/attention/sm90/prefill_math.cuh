@@ -1,253 +1,244 @@
-// The two math warpgroups of the Hopper prefill kernel. Each owns 64 rows of a tile.
+// The math warpgroups of the Hopper prefill kernel. Each owns 64 rows of a tile.
 //
 // A step multiplies Q by the next keys and the last weights by their values, then takes the softmax
-// of the new scores while the second product runs. The warpgroups take turns at issuing, so one's
-// softmax also hides under the other's products. Steps run on across items: an item's first scores
-// share a step with the last product of the item before it.
+// of the new scores, if registers allow while the second product runs. The warpgroups take turns at
+// issuing, so one's softmax also hides under the other's products. Steps run on across items: an
+// item's first scores share a step with the last product of the item before it.
+//
+// Two warpgroups that own slices of the same rows run in step instead. They add up their shares of
+// the scores, and both take the softmax.
 #pragma once
 
+#include <cstddef>
+#include <type_traits>
+
+#include "attention/sm90/prefill_logits.cuh"
 #include "attention/sm90/prefill_shared.cuh"
+#include "attention/sm90/prefill_softmax.cuh"
 #include "attention/sm90/prefill_store.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace octavo::attention::sm90 {
 
-// The running softmax of a lane's two rows.
-struct Softmax {
-  // A row keeps its reference until a score exceeds it by this much in the exponent, so most steps
-  // need no rescaling. Weights then reach 256, which both 16-bit types hold.
-  static constexpr float kSlack = 8;
-  // Beyond this, the rounding of reference * scale would show in the weights.
-  static constexpr float kLargeOffset = 256;
-
-  float reference[2];
-  float sum[2];  // This lane's share.
-
-  __device__ __forceinline__ void start(float (&scores)[64], float scale_log2) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      reference[half] = cuda::row_max(cuda::lane_max(scores, half));
-      sum[half] = 0;
-    }
-    exponentiate(scores, scale_log2);
-  }
-
-  // Returns whether the warp must multiply its output by `keep`.
-  __device__ __forceinline__ bool add(float (&scores)[64], float scale_log2, float (&keep)[2]) {
-    const float tops[2] = {cuda::lane_max(scores, 0), cuda::lane_max(scores, 1)};
-    const auto exceeds = [&](float top, int half) {
-      return (top - reference[half]) * scale_log2 > kSlack;
-    };
-    const bool moves = __any_sync(~0U, exceeds(tops[0], 0) || exceeds(tops[1], 1));
-    if (moves) {
-      // Each row decides for itself: its bits must not depend on the rows beside it.
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float top = cuda::row_max(tops[half]);
-        const bool moved = exceeds(top, half);
-        keep[half] = moved ? ptx::exp2((reference[half] - top) * scale_log2) : 1;
-        if (moved) reference[half] = top;
-        sum[half] *= keep[half];
-      }
-    }
-    exponentiate(scores, scale_log2);
-    return moves;
-  }
-
-  __device__ __forceinline__ void exponentiate(float (&scores)[64], float scale_log2) {
-    float offsets[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      offsets[half] = cuda::finite_or_zero(reference[half]) * scale_log2;
-    }
-    if (__any_sync(~0U, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLargeOffset)) {
-      float shifts[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const bool large = fabsf(offsets[half]) > kLargeOffset;
-        shifts[half] = large ? reference[half] : 0;
-        if (large) offsets[half] = 0;
-      }
-#pragma unroll
-      for (int i = 0; i < 64; ++i) scores[i] -= shifts[cuda::half_of(i)];
-    }
-#pragma unroll
-    for (int i = 0; i < 64; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], scale_log2, -offsets[cuda::half_of(i)]));
-      sum[cuda::half_of(i)] += scores[i];
-    }
-  }
-};
-
 template <class Cfg>
 class MathWarp {
  public:
-  __device__ MathWarp(const RunParams& p, Smem<Cfg>& smem) : p_(p), smem_(smem) {}
+  // `warp` counts the math warps, and the compiler must know that it is uniform.
+  __device__ MathWarp(const PrefillArgs& args, Smem<Cfg>& smem, uint32_t warp)
+      : args_(args),
+        p_(args.run),
+        smem_(smem),
+        warp_(warp),
+        // The shuffle keeps this in a register: otherwise each step reads a special one for it.
+        base_(
+            ptx::Descriptor::at(__shfl_sync(~0U, ptx::smem_address(&smem), 0), Cfg::kPanelBytes)) {}
 
   __device__ __forceinline__ void run() {
-    if (!begin_item()) return;
-    if (group() == 1) pass_turn();
-    wait_for_keys();
-    take_turn();
-    issue_scores();
-    pass_turn();
-    ptx::wgmma_wait<0>();
-    receive_scores();
-    softmax_.start(scores_, p_.scale_log2);
-    cuda::narrow<T>(scores_, weights_);
-
-    for (;;) {
-      bool has_output = false;
+    if (group() == Cfg::kGroups - 1) pass_turn();
+    bool has_output = false;
 #pragma unroll 1
-      for (; tiles_left_ > 0; has_output = true) {
-        issue_step(has_output);
-        float keep[2];
-        const bool moves = softmax_.add(scores_, p_.scale_log2, keep);
-        receive_output();
-        cuda::narrow<T>(scores_, weights_);
-        if (moves) cuda::scale_rows(out_, keep);
+    for (;;) {
+      // The votes tell the compiler that the counts are uniform, and so are the descriptors.
+      __syncwarp();
+      // The very first step has no weights. It multiplies whatever it finds, and drops the result.
+      const bool has_weights = items_begun_ > 0;
+      const bool ends_item = __any_sync(~0U, tiles_left_ == 0);
+      items_begun_ += ends_item ? 1 : 0;
+      bool goes_on = true;
+      if (ends_item) {
+        totals() = Results(out_, softmax_.rows(), logits_.scale(p_)).totals();
+        begin_item();
+        goes_on = __any_sync(~0U, tiles_left_ > 0);
       }
-
-      const Softmax finished = softmax_;
-      const Work& finished_work = smem_.works[item_++ % Smem<Cfg>::kWorks];
-      if (!begin_item()) {
-        issue_output(has_output);
-        receive_output();
-        store(finished_work, finished);
-        // Leaves no arrival behind on the barrier.
-        if (group() == 0) take_turn();
-        return;
+      if (goes_on) {
+#pragma unroll 1
+        do {
+          step(has_weights, has_output, !ends_item);
+          has_output = !ends_item;
+        } while (__any_sync(~0U, !ends_item && tiles_left_ > 0));
+      } else {
+        issue_output(has_weights, has_output);
+        receive_output(has_weights);
       }
-      issue_step(has_output);
-      softmax_.start(scores_, p_.scale_log2);
-      receive_output();
-      cuda::narrow<T>(scores_, weights_);
-      store(finished_work, finished);
+      if (ends_item && has_weights) store(!goes_on);
+      if (!goes_on) break;
     }
+    // Leaves no arrival behind on the barrier.
+    if (group() == 0) take_turn();
   }
 
  private:
   using T = typename Cfg::T;
-  static constexpr int kTurnBarrier = 1;
-  static constexpr int kMathThreads = 32 * kMathWarps;
+  static constexpr int kTileKeys = Cfg::kTileKeys;
+  static constexpr bool kSliced = Cfg::kSlices > 1;
+  static constexpr int kSliceDim = Cfg::kDim / Cfg::kSlices;
+  static constexpr int kSliceDimV = Cfg::kDimV / Cfg::kSlices;
+  // One instruction's operands must fit the registers that a thread starts with.
+  static constexpr int kProductDim = min_of(kSliceDimV, Cfg::kThreads > 384 ? 128 : 256);
+  // With registers for a second set of weights, the softmax need not wait for the output product.
+  static constexpr bool kHasSpareWeights =
+      kTileKeys + kSliceDimV / 2 + (Cfg::kGeneral ? 56 : 40) <= Cfg::kMathRegisters;
+  static constexpr int kFirstBarrier = 1;
+  using Results = cuda::RowResults<kSliceDimV>;
 
-  // Among the math warps.
-  static __device__ __forceinline__ int warp() { return threadIdx.x / 32 - 4; }
+  // The four lanes of a row write the same values. They wait here to spare registers.
+  __device__ __forceinline__ float4& totals() const {
+    return smem_.totals[warp_][threadIdx.x % 32 / 4];
+  }
+  __device__ __forceinline__ const Work& work(uint32_t back) const {
+    return smem_.works[(items_begun_ - 1 - back) % Smem<Cfg>::kWorks];
+  }
+  __device__ __forceinline__ int lane_row() const {
+    return ptx::opaque(first_row() + threadIdx.x % 32 / 4);
+  }
 
-  static __device__ __forceinline__ int group() { return warp() / 4; }
+  __device__ __forceinline__ uint32_t group() const { return warp_ / 4; }
+  __device__ __forceinline__ uint32_t slice() const { return kSliced ? group() : 0; }
+  // The first of this warp's 16 rows.
+  __device__ __forceinline__ int first_row() const { return 16 * (kSliced ? warp_ % 4 : warp_); }
 
   __device__ __forceinline__ void take_turn() const {
-    ptx::named_sync(kTurnBarrier + group(), kMathThreads);
+    if constexpr (!kSliced) ptx::named_sync(kFirstBarrier + group(), 256);
   }
   __device__ __forceinline__ void pass_turn() const {
-    ptx::named_arrive(kTurnBarrier + (group() ^ 1), kMathThreads);
+    const int next = group() + 1 == Cfg::kGroups ? 0 : group() + 1;
+    if constexpr (!kSliced) ptx::named_arrive(kFirstBarrier + next, 256);
   }
 
-  __device__ __forceinline__ bool begin_item() {
-    const Work& work = smem_.wait_for_work(item_);
-    // The shuffles tell the compiler that these are uniform.
-    tiles_left_ = __shfl_sync(~0U, work.num_tiles, 0);
-    if (tiles_left_ == 0) return false;
-    tile_key_ = __shfl_sync(~0U, work.last_tile_key, 0);
-    unmasked_end_ = __shfl_sync(~0U, work.unmasked_end, 0);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = p_.by_pack.divide(16 * warp() + threadIdx.x % 32 / 4 + 8 * half);
-      limits_[half] =
-          min(work.key_end, work.request.visible_keys(work.first_token + token, work.causal != 0));
-    }
-    const uint32_t q = ptx::smem_address(smem_.q[smem_.q_ring.stage(item_)]);
-    q_ = ptx::Descriptor::at(__shfl_sync(~0U, q + group() * (kPanelBytes / 2), 0));
-    smem_.q_ring.wait_filled(item_);
-    return true;
+  __device__ __forceinline__ void begin_item() {
+    const Work& work = smem_.wait_for_work(items_begun_ - 1);
+    tiles_left_ = work.num_tiles;
+    if (__any_sync(~0U, tiles_left_ == 0)) return;
+    tile_key_ = work.last_tile_key;
+    logits_.start(p_, work, lane_row());
+    smem_.q_ring.wait_filled(items_begun_ - 1);
+    softmax_ = {};
   }
-
-  __device__ __forceinline__ void wait_for(int side, uint32_t count) {
-    smem_.kv_rings[side].wait_filled(count);
-    if constexpr (Cfg::kLoader == KvLoader::kGather) ptx::fence_async_proxy();
-  }
-  __device__ __forceinline__ void wait_for_keys() { wait_for(kKeys, tiles_done_); }
 
   __device__ __forceinline__ void issue_scores() {
-    const auto k = ptx::Descriptor::at(ptx::smem_address(smem_.kv[kKeys][0])) +
-                   smem_.kv_rings[kKeys].stage(tiles_done_) * Cfg::kTileBytes;
+    const auto q = base_ + offsetof(Smem<Cfg>, q) +
+                   smem_.q_ring.stage(items_begun_ - 1) * uint32_t{sizeof(smem_.q[0])} +
+                   group() * (kSliced ? kSliceDim / 64 * Cfg::kQPanelBytes : 64 * 128);
+    const auto k = base_ + offsetof(Smem<Cfg>, k) +
+                   smem_.kv_rings[kKeys].stage(tiles_done_) * uint32_t{sizeof(smem_.k[0])} +
+                   slice() * kSliceDim / 64 * Cfg::kPanelBytes;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int d = 0; d < Cfg::kDim / 16; ++d) {
-      const int offset = d / 4 * kPanelBytes + d % 4 * 32;
-      ptx::wgmma<T>(scores_, q_ + offset, k + offset, d > 0);
+    for (int d = 0; d < kSliceDim / 16; ++d) {
+      ptx::wgmma<T>(scores_, q + (d / 4 * Cfg::kQPanelBytes + d % 4 * 32),
+                    k + (d / 4 * Cfg::kPanelBytes + d % 4 * 32), d > 0);
     }
     ptx::wgmma_commit();
   }
 
   // Values trail the keys by one tile.
-  __device__ __forceinline__ void issue_output(bool accumulate) {
-    wait_for(kValues, values_done_);
-    const auto v = ptx::Descriptor::at(ptx::smem_address(smem_.kv[kValues][0]), kPanelBytes) +
-                   smem_.kv_rings[kValues].stage(values_done_) * Cfg::kTileBytes;
+  __device__ __forceinline__ void issue_output(bool has_weights, bool accumulate) {
+    if (has_weights) smem_.kv_rings[kValues].wait_filled(tiles_done_ - 1);
+    const auto v = base_ + offsetof(Smem<Cfg>, v) +
+                   smem_.kv_rings[kValues].stage(tiles_done_ - 1) * uint32_t{sizeof(smem_.v[0])} +
+                   slice() * kSliceDimV / 64 * Cfg::kPanelBytes;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int n = 0; n < kPrefillKeys / 16; ++n) {
-      ptx::wgmma<T>(out_, weights_ + 4 * n, v + 16 * 128 * n, accumulate || n > 0);
+    for (int n = 0; n < kTileKeys / 16; ++n) {
+#pragma unroll
+      for (int d = 0; d < kSliceDimV; d += kProductDim) {
+        ptx::wgmma<T>(reinterpret_cast<float(&)[kProductDim / 2]>(out_[d / 2]), weights_ + 4 * n,
+                      v + (16 * 128 * n + d / 64 * Cfg::kPanelBytes), accumulate || n > 0);
+      }
     }
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void receive_scores() {
-    ptx::pin(scores_);
-    smem_.kv_rings[kKeys].free(tiles_done_++);
-    if (--tiles_left_ == 0) smem_.q_ring.free(item_);
-    if (tile_key_ + kPrefillKeys > unmasked_end_) cuda::mask(scores_, tile_key_, limits_);
-    tile_key_ -= kPrefillKeys;
+  // Both slices get the same sums. Steps alternate between two buffers, so one barrier is enough.
+  __device__ __forceinline__ void add_other_slice() {
+    constexpr int kQuads = kTileKeys / 8;
+    const auto quads = [&](int warp) {
+      return smem_.traded[tiles_done_ % 2] + warp * 32 * kQuads + threadIdx.x % 32;
+    };
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      quads(warp_)[32 * j] = {scores_[4 * j], scores_[4 * j + 1], scores_[4 * j + 2],
+                              scores_[4 * j + 3]};
+    }
+    ptx::named_sync(kFirstBarrier + warp_ % 4, 64);
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      const float4 quad = quads(warp_ ^ 4)[32 * j];
+      scores_[4 * j] += quad.x;
+      scores_[4 * j + 1] += quad.y;
+      scores_[4 * j + 2] += quad.z;
+      scores_[4 * j + 3] += quad.w;
+    }
   }
 
-  __device__ __forceinline__ void receive_output() {
+  __device__ __forceinline__ void receive_scores() {
+    ptx::wgmma_wait<1>();
     ptx::pin(scores_);
+    smem_.kv_rings[kKeys].free(tiles_done_);
+    if (--tiles_left_ == 0) smem_.q_ring.free(items_begun_ - 1);
+    if constexpr (kSliced) add_other_slice();
+    logits_.apply(p_, work(0), lane_row(), scores_, tile_key_);
+    tile_key_ -= kTileKeys;
+  }
+
+  __device__ __forceinline__ void receive_output(bool has_weights) {
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
     ptx::pin(weights_);
-    smem_.kv_rings[kValues].free(values_done_++);
+    if (has_weights) smem_.kv_rings[kValues].free(tiles_done_ - 1);
   }
 
-  // Returns with the new scores at hand and the output product still running.
-  __device__ __forceinline__ void issue_step(bool accumulate) {
+  __device__ __forceinline__ void step(bool has_weights, bool has_output, bool same_item) {
+    logits_.prepare(p_, tile_key_);
     ptx::pin(out_);
     ptx::pin(weights_);
-    wait_for_keys();
+    smem_.kv_rings[kKeys].wait_filled(tiles_done_);
     take_turn();
     issue_scores();
-    issue_output(accumulate);
+    issue_output(has_weights, has_output);
     pass_turn();
-    ptx::wgmma_wait<1>();
     receive_scores();
-  }
-
-  __device__ __forceinline__ void store(const Work& work, const Softmax& softmax) {
-    RowResults<Cfg::kDim> results{out_};
+    float keep[2];
+    bool moves;
+    if constexpr (kHasSpareWeights) {
+      uint32_t next[kTileKeys / 4];
+      moves = softmax_.template add<T>(scores_, logits_.scale(p_), !same_item, next, keep);
+      receive_output(has_weights);
+      // ptxas would fold a plain copy away, and overwrite the weights while the product reads them.
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = cuda::row_sum(softmax.sum[half]);
-      results.factors[half] = cuda::inverse_or_zero(sum);
-      results.lse[half] = softmax.reference[half] * p_.scale_log2 + __log2f(sum);
+      for (int j = 0; j < kTileKeys / 4; ++j) weights_[j] = next[j] + args_.zero;
+    } else {
+      receive_output(has_weights);
+      moves = softmax_.template add<T>(scores_, logits_.scale(p_), !same_item, weights_, keep);
     }
-    store_rows(p_, smem_, work, warp(), results);
+    if (moves && same_item) [[unlikely]]
+      cuda::scale_rows(out_, keep);
+    ++tiles_done_;
   }
 
+  // Of the item before the last one begun.
+  __device__ __forceinline__ void store(bool idle) {
+    const int warp = ptx::opaque(warp_);
+    store_rows(p_, smem_, work(1),
+               {warp, ptx::opaque(first_row()), kSliced ? warp / 4 * kSliceDimV : 0},
+               Results(out_, totals()), idle);
+  }
+
+  const PrefillArgs& args_;
   const RunParams& p_;
   Smem<Cfg>& smem_;
+  const uint32_t warp_;
+  const ptx::Descriptor base_;
 
-  float scores_[kPrefillKeys / 2];
-  uint32_t weights_[kPrefillKeys / 4];
-  float out_[Cfg::kDim / 2];
-  Softmax softmax_;
-  ptx::Descriptor q_;
-  uint32_t item_ = 0;
+  float scores_[kTileKeys / 2];
+  uint32_t weights_[kTileKeys / 4] = {};
+  float out_[kSliceDimV / 2];
+  HopefulSoftmax softmax_;
+  std::conditional_t<Cfg::kGeneral, GeneralLogits<kTileKeys>, PlainLogits<kTileKeys>> logits_{};
+  uint32_t items_begun_ = 0;
   uint32_t tiles_done_ = 0;
-  uint32_t values_done_ = 0;
   int tiles_left_ = 0;
   int tile_key_ = 0;
-  int unmasked_end_ = 0;
-  int limits_[2];
 };
 
 }  // namespace octavo::attention::sm90

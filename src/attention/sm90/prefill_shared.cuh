@@ -1,54 +1,63 @@
-// What the warps of the Hopper prefill kernel share: its shape, parameters and shared memory.
+// What the warps of the Hopper prefill kernel share: its shape and its shared memory.
 #pragma once
 
-#include <cuda.h>
-
 #include "attention/cuda/fragments.cuh"
-#include "attention/run_params.h"
+#include "attention/sm90/prefill_args.cuh"
+#include "attention/sm90/prefill_variants.h"
 #include "ptx/barrier.cuh"
 
 namespace octavo::attention::sm90 {
 
-// How keys reach shared memory.
-enum class KvLoader {
-  kTma,     // Boxes of at least 8 keys: ragged keys, and page sizes that are multiples of 8.
-  kGather,  // cp.async, row by row.
-};
-
-inline constexpr int kMathWarps = kPrefillRows / 16;
-inline constexpr int kPanelBytes = 128 * 128;  // 128 rows of 64 channels.
-static_assert(kPrefillRows == 128 && kPrefillKeys == 128);
-
-template <class Element, int kTileDim, KvLoader kKvLoader>
+template <class Element, int kIndex, bool kGeneralLogits>
 struct Config {
   using T = Element;
-  static constexpr int kDim = kTileDim;
-  static constexpr KvLoader kLoader = kKvLoader;
-  static constexpr int kPanels = kDim / 64;
-  static constexpr int kTileBytes = kPanels * kPanelBytes;
-  static constexpr int kStages = 4 / kPanels;
-};
+  static constexpr bool kGeneral = kGeneralLogits;
+  static constexpr bool kFp8 = kTilings[kIndex].fp8;
+  static constexpr int kDim = kTilings[kIndex].dim;
+  static constexpr int kDimV = kTilings[kIndex].dim_v;
+  static constexpr int kRows = kTilings[kIndex].rows;
+  static constexpr int kTileKeys = kTilings[kIndex].keys_for(kGeneral);
+  static constexpr int kQStages = kTilings[kIndex].q_stages;
+  static constexpr int kStages = kTilings[kIndex].kv_stages;
 
-struct PrefillArgs {
-  CUtensorMap q_map;
-  CUtensorMap kv_maps[2];
-  RunParams run;
-  int box_keys;   // Keys in one TMA box.
-  int num_boxes;  // In a tile.
-  bool first;     // See Turn.
+  // A warpgroup's registers hold 256 channels of output. Wider heads are cut into slices of
+  // channels, and each warpgroup takes one slice of the same rows.
+  static constexpr int kSlices = ceil_div(kDimV, 256);
+  static constexpr int kGroups = kRows / 64 * kSlices;
+  static constexpr int kMathWarps = 4 * kGroups;
+  static constexpr int kFirstMathWarp = kFp8 ? 8 : 4;
+  static constexpr int kThreads = 32 * (kFirstMathWarp + kMathWarps);
+  static_assert(kMathWarps <= 2 * kCountersPerItem, "a split item has two slots or more");
+
+  // The warpgroups start with equal shares of the registers, and may only trade them.
+  static constexpr int kAllGroups = kThreads / 128;
+  static constexpr int kRegisters = 512 / kAllGroups / 8 * 8 * kAllGroups;
+  static constexpr int kLoadRegisters = kGroups == 3 ? 32 : 40;
+  static constexpr int kMathRegisters =
+      (kRegisters - (kAllGroups - kGroups) * kLoadRegisters) / kGroups / 8 * 8;
+
+  // Whether shared memory has room for the output to pass through.
+  static constexpr bool kStagesOutput = kDimV <= (kFp8 ? 64 : 128);
+  static constexpr int kQPanelBytes = 128 * kRows;
+  static constexpr int kPanelBytes = 128 * kTileKeys;
+
+  // The panels of a tile as the cache holds it.
+  static constexpr __device__ int stored_panels(int side) {
+    return ceil_div((side == kKeys ? kDim : kDimV) * (kFp8 ? 1 : 2), 128);
+  }
 };
 
 // An item, worked out once by the scheduler for the other warps.
 struct alignas(16) Work {
+  int num_tiles;  // At least 1, if need be wholly masked; 0 ends the kernel.
+  int last_tile_key;
+  KeyRange keys;
+  Mask mask;
   Request request;
   cuda::TileRows rows;
   int request_index;
   int first_token;
-  int num_tiles;  // At least 1, if need be wholly masked; 0 ends the kernel.
-  int last_tile_key;
-  int key_end;
-  int unmasked_end;  // Every row sees the keys before this one.
-  int causal;
+  float logit_scale;
   int split;
   int splits;
   int first_slot;
@@ -62,15 +71,15 @@ struct Ring {
   ptx::Barrier freed[kSize];
 
   static __device__ uint32_t stage(uint32_t count) { return count % kSize; }
-  __device__ void init(int fillers) {
+  __device__ void init(int fillers, int reading_warps) {
     for (int i = 0; i < kSize; ++i) {
       filled[i].init(fillers);
-      freed[i].init(kMathWarps);
+      freed[i].init(reading_warps);
     }
   }
   __device__ void wait_filled(uint32_t count) { filled[stage(count)].wait(count / kSize % 2); }
   __device__ void wait_freed(uint32_t count) { freed[stage(count)].wait(count / kSize % 2 ^ 1); }
-  // Each math warp calls this.
+  // Each reading warp calls this.
   __device__ void free(uint32_t count) {
     if (threadIdx.x % 32 == 0) freed[stage(count)].arrive();
   }
@@ -81,27 +90,44 @@ struct Smem {
   // The scheduler writes item n + 1 after item n - 2 has freed its queries, when the oldest item
   // still in use is n - 3. So this ring needs no barrier for freeing.
   static constexpr int kWorks = 8;
+  static constexpr int kRawTileBytes = Cfg::stored_panels(kKeys) * Cfg::kPanelBytes;
+  static constexpr int kTradedQuads = Cfg::kMathWarps * 32 * Cfg::kTileKeys / 8;
 
-  char q[2][Cfg::kTileBytes];
-  char kv[2][Cfg::kStages][Cfg::kTileBytes];
-  char out[kMathWarps][16 * 2 * Cfg::kDim];
+  char q[Cfg::kQStages][2 * Cfg::kRows * Cfg::kDim];
+  char k[Cfg::kStages][2 * Cfg::kTileKeys * Cfg::kDim];
+  char v[Cfg::kStages][2 * Cfg::kTileKeys * Cfg::kDimV];
+  char raw[2][Cfg::kFp8 ? kRawTileBytes : 16];  // FP8 tiles, before they are widened.
+  char staging[Cfg::kMathWarps][Cfg::kStagesOutput ? 16 * 128 : 16];
+  float4 traded[2][Cfg::kSlices > 1 ? kTradedQuads : 1];  // Each slice's share of the scores.
+  float4 totals[Cfg::kMathWarps][8];  // Of the rows of an item that awaits its last product.
+  int4 boxes[2][Cfg::kTileKeys / 8];  // The coordinates and the address of each TMA box.
   Work works[kWorks];
-  Ring<2> q_ring;
+  Ring<Cfg::kQStages> q_ring;
   Ring<Cfg::kStages> kv_rings[2];
+  Ring<1> raw_rings[2];
   ptx::Barrier work_ready[kWorks];
   ptx::Barrier work_wanted;
+
+  __device__ void init(const PrefillArgs& args) {
+    const int loaders = args.gathers() ? 32 : 1;
+    q_ring.init(1, Cfg::kMathWarps);
+    for (auto& ring : kv_rings) ring.init(Cfg::kFp8 ? 4 : loaders, Cfg::kMathWarps);
+    for (auto& ring : raw_rings) ring.init(loaders, 4);
+    for (ptx::Barrier& barrier : work_ready) barrier.init(1);
+    work_wanted.init(1);
+  }
+
+  // The address of the 16-bit tile number `count`.
+  __device__ uint32_t tile(int side, uint32_t count) const {
+    const uint32_t stage = Ring<Cfg::kStages>::stage(count);
+    return side == kKeys ? ptx::smem_address(k) + stage * uint32_t{sizeof(k[0])}
+                         : ptx::smem_address(v) + stage * uint32_t{sizeof(v[0])};
+  }
 
   __device__ const Work& wait_for_work(uint32_t count) {
     work_ready[count % kWorks].wait(count / kWorks % 2);
     return works[count % kWorks];
   }
 };
-
-inline constexpr int kKeys = 0;
-inline constexpr int kValues = 1;
-
-OCTAVO_HD const KvPlane& plane_of(const RunParams& p, int side) {
-  return side == kKeys ? p.kv.k : p.kv.v;
-}
 
 }  // namespace octavo::attention::sm90

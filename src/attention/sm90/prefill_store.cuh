@@ -2,116 +2,134 @@
 // nothing here waits for another warp.
 #pragma once
 
+#include "attention/cuda/softmax.cuh"
 #include "attention/sm90/prefill_shared.cuh"
-#include "ptx/global.cuh"
 
 namespace octavo::attention::sm90 {
 
-// The output of 16 rows. Multiplying by `factors` normalises it.
-template <int kDim>
-struct RowResults {
-  float (&out)[kDim / 2];
-  float factors[2];
-  float lse[2];
+// A warp's part of a tile's output.
+struct WarpPart {
+  int warp;
+  int first_row;
+  int first_channel;
 };
 
-// Stores this split's result in the order of the registers. The last split to arrive gets the
-// merged result and returns true.
-template <int kDim>
-__device__ __forceinline__ bool merge_splits(const RunParams& p, const Work& work, int warp,
-                                             RowResults<kDim>& rows) {
-  const int lane = threadIdx.x % 32;
-  const auto partial = [&](int split) {
-    return p.prefill_partials + (work.first_slot + split) * p.geometry.partial_floats(kPrefillRows);
-  };
-  const auto quads = [&](int split) {
-    return reinterpret_cast<float4*>(partial(split) + 16 * kDim * warp) + lane;
-  };
-  const auto lses = [&](int split) {
-    return reinterpret_cast<float2*>(partial(split) + kPrefillRows * kDim + 16 * warp) + lane / 4;
-  };
-  float(&out)[kDim / 2] = rows.out;
+// The four lanes of a row swap words, so that lane i gets word i of each.
+__device__ __forceinline__ uint4 transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll
-  for (int j = 0; j < kDim / 8; ++j) {
-    quads(work.split)[32 * j] = {out[4 * j] * rows.factors[0], out[4 * j + 1] * rows.factors[0],
-                                 out[4 * j + 2] * rows.factors[1],
-                                 out[4 * j + 3] * rows.factors[1]};
-  }
-  if (lane % 4 == 0) *lses(work.split) = {rows.lse[0], rows.lse[1]};
-  __syncwarp();
-  uint32_t* counter = p.plan.prefill_counters + work.first_slot * kCountersPerItem + warp;
-  const bool last = lane == 0 && ptx::arrive_last(counter, work.splits);
-  if (!__any_sync(~0U, last)) return false;
-  __syncwarp();
-
-  cuda::MergeWeights weights[2];
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (threadIdx.x & bit) != 0;
 #pragma unroll
-  for (float& value : out) value = 0;
-#pragma unroll 1
-  for (int split = 0; split < work.splits; ++split) {
-    const float2 lse = __ldcg(lses(split));
-    const cuda::MergeWeights::Step steps[2] = {weights[0].add(lse.x), weights[1].add(lse.y)};
-#pragma unroll
-    for (int j = 0; j < kDim / 8; ++j) {
-      const float4 quad = __ldcg(quads(split) + 32 * j);
-      const float values[4] = {quad.x, quad.y, quad.z, quad.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        out[4 * j + i] = out[4 * j + i] * steps[i / 2].keep + values[i] * steps[i / 2].weight;
-      }
+    for (int low = 0; low < 4; ++low) {
+      if ((low & bit) != 0) continue;
+      const uint32_t got = __shfl_xor_sync(~0U, upper ? words[low] : words[low + bit], bit);
+      words[low] = upper ? got : words[low];
+      words[low + bit] = upper ? words[low + bit] : got;
     }
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    rows.factors[half] = cuda::inverse_or_zero(weights[half].sum);
-    rows.lse[half] = weights[half].lse();
-  }
-  return true;
+  return {words[0], words[1], words[2], words[3]};
 }
 
-// Goes through shared memory so that each lane stores 16 bytes of a whole row.
-template <class Cfg>
-__device__ __forceinline__ void store_rows(const RunParams& p, Smem<Cfg>& smem, const Work& work,
-                                           int warp, RowResults<Cfg::kDim> results) {
-  constexpr int kRowBytes = 2 * Cfg::kDim;
-  constexpr int kChunks = kRowBytes / 16;
-  const int lane = threadIdx.x % 32;
-  const cuda::TileRows rows = work.rows;
-  if (16 * warp >= rows.tokens * p.geometry.pack) return;
-  if (work.splits > 1 && !merge_splits(p, work, warp, results)) return;
+// Where a lane's two rows go, and what multiplies them.
+struct RowTargets {
+  char* addresses[2];  // Of the warp's first channel. Null for a row that does not exist.
+  float factors[2];
+  int channels;  // From there to the end of a row.
 
-  const uint32_t staging = ptx::smem_address(smem.out[warp]);
-  const float factors[2] = {results.factors[0] * p.out_scale, results.factors[1] * p.out_scale};
-  __syncwarp();
-#pragma unroll
-  for (int d = 0; d < Cfg::kDim / 16; ++d) {
-    uint32_t pairs[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      pairs[j] = ptx::pack_pair<typename Cfg::T>(results.out[8 * d + 2 * j] * factors[j % 2],
-                                                 results.out[8 * d + 2 * j + 1] * factors[j % 2]);
-    }
-    ptx::store_matrices(staging + ptx::swizzled<kRowBytes>(lane % 16, 2 * d + lane / 16), pairs);
+  // Two channels of block `block` of eight.
+  template <class T, int N>
+  __device__ __forceinline__ uint32_t pair(const float (&out)[N], int block, int half) const {
+    const float* values = out + 4 * block + 2 * half;
+    return ptx::pack_pair<T>(values[0] * factors[half], values[1] * factors[half]);
   }
-  // Lane i works out where row i goes.
-  const cuda::TileRows::Row own = rows.at(p, 16 * warp + lane % 16);
-  const char* own_address = own.exists ? rows.address(p.out, own) : nullptr;
-  __syncwarp();
-  const int chunk = lane % kChunks;
+};
+
+// Each lane stores 16 bytes at a time, which it gets through a panel of 16 rows at `staging`.
+template <class T, int N>
+__device__ __forceinline__ void store_staged(const float (&out)[N], const RowTargets& targets,
+                                             uint32_t staging, int lane) {
+  const int chunk = lane & 7;
+  const int quarter = lane >> 3 & 3;
+  const char* rows[4];
 #pragma unroll
-  for (int i = 0; i < 16; i += 32 / kChunks) {
-    const int row = i + lane / kChunks;
-    const uint4 value = ptx::load_shared_16(staging + ptx::swizzled<kRowBytes>(row, chunk));
-    char* to = const_cast<char*>(cuda::shuffle_pointer(own_address, row));
-    if (to != nullptr && 8 * chunk < p.geometry.head_dim) {
-      __stcg(reinterpret_cast<uint4*>(to) + chunk, value);
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = cuda::shuffle_pointer(targets.addresses[i / 2], 16 * (i % 2) + 4 * quarter);
+  }
+#pragma unroll
+  for (int panel = 0; panel < N / 32; ++panel) {
+    __syncwarp();
+#pragma unroll
+    for (int d = 0; d < 4; ++d) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pairs[j] = targets.pair<T>(out, 8 * panel + 2 * d + j / 2, j % 2);
+      ptx::store_matrices(staging + ptx::swizzled<128>(lane & 15, 2 * d + quarter / 2), pairs);
+    }
+    __syncwarp();
+    uint4 chunks[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      chunks[i] = ptx::load_shared_16(staging + ptx::swizzled<128>(4 * i + quarter, chunk));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (rows[i] == nullptr || 64 * panel + 8 * chunk >= targets.channels) continue;
+      __stcg(reinterpret_cast<uint4*>(const_cast<char*>(rows[i])) + chunk + 8 * panel, chunks[i]);
     }
   }
-  if (p.lse.data == nullptr || lane % 4 != 0) return;
+}
+
+// The same without shared memory, in twice the instructions.
+template <class T, int N>
+__device__ __forceinline__ void store_shuffled(const float (&out)[N], const RowTargets& targets,
+                                               int lane) {
+  const int chunk = lane & 3;
+#pragma unroll
+  for (int d = 0; d < N / 16; ++d) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pairs[j] = targets.pair<T>(out, 4 * d + j, half);
+      const uint4 value = transpose_quad(pairs);
+      if (targets.addresses[half] == nullptr || 32 * d + 8 * chunk >= targets.channels) continue;
+      __stcg(reinterpret_cast<uint4*>(targets.addresses[half]) + chunk + 4 * d, value);
+    }
+  }
+}
+
+// `idle`: the block has no further item.
+template <class Cfg, int kDim>
+__device__ __forceinline__ void store_rows(const RunParams& p, Smem<Cfg>& smem, const Work& work,
+                                           WarpPart part, cuda::RowResults<kDim> results,
+                                           bool idle) {
+  // The registers of the scores are free by now, but a wide output leaves none to spare.
+  constexpr int kAhead = kDim > 128 ? 0 : min_of(kDim, Cfg::kTileKeys) / 8;
+  const int lane = ptx::opaque(threadIdx.x % 32);
+  const cuda::TileRows& rows = work.rows;
+  // Votes tell the compiler that the warp stays together.
+  if (__any_sync(~0U, part.first_row >= rows.tokens * p.geometry.pack)) return;
+  if (__any_sync(~0U, work.splits > 1) &&
+      !cuda::merge_splits<kAhead>(p, work, part.warp, part.first_row, results, idle)) {
+    return;
+  }
+
+  RowTargets targets{{}, {}, p.geometry.head_dim_v - part.first_channel};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const cuda::TileRows::Row row = rows.at(p, 16 * warp + lane / 4 + 8 * half);
-    if (row.exists) rows.store_lse(p, row, results.lse[half]);
+    const cuda::TileRows::Row row = rows.at(p, part.first_row + (lane >> 2) + 8 * half);
+    const Finish finish = p.finish(rows.pack.kv_head, row.exists ? row.head : 0, results.lse[half]);
+    if (row.exists && (lane & 3) == 0 && part.first_channel == 0) {
+      rows.store_lse(p, row, finish.lse_log2);
+    }
+    targets.factors[half] = results.factors[half] * finish.factor;
+    if (row.exists) targets.addresses[half] = rows.address(p.out, row) + 2 * part.first_channel;
+  }
+  using T = typename Cfg::T;
+  if constexpr (Cfg::kStagesOutput) {
+    store_staged<T>(results.out, targets, ptx::smem_address(smem.staging[part.warp]), lane);
+  } else {
+    store_shuffled<T>(results.out, targets, lane);
   }
 }
 

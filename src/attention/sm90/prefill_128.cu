@@ -1,0 +1,7 @@
+#include "attention/sm90/prefill_kernel.cuh"
+
+namespace octavo::attention::sm90 {
+
+template void launch_tiling<find_tiling(128, /*fp8=*/false)>(const PrefillArgs&, Stream);
+
+}  // namespace octavo::attention::sm90
