@@ -65,15 +65,15 @@ struct PrefixRows {
 };
 
 namespace cpu {
-void plan_prefixes(const PrefixParams& params);
-void gather_queries(const PrefixRows& rows);
-void merge_prefixes(const PrefixRows& rows);
+void plan_prefixes(const PrefixParams& p);
+void gather_queries(const PrefixRows& p);
+void merge_prefixes(const PrefixRows& p);
 }  // namespace cpu
 
 namespace cuda {
-void plan_prefixes(const PrefixParams& params, Stream stream);
-void gather_queries(const PrefixRows& rows, Stream stream);
-void merge_prefixes(const PrefixRows& rows, Stream stream);
+void plan_prefixes(const PrefixParams& p, Stream stream);
+void gather_queries(const PrefixRows& p, Stream stream);
+void merge_prefixes(const PrefixRows& p, Stream stream);
 }  // namespace cuda
 
 }  // namespace octavo::attention
