@@ -93,11 +93,12 @@ struct Workers {
   int tile_rows;  // Query vectors that a worker takes at once.
   int team_size;
   int num_teams;
-  int split_teams;    // Teams whose partial results fit the scratch.
-  int split_cost;     // What splitting and merging add to a run, in blocks.
-  Share* shares;      // Two for each worker of those teams, in scratch.
-  float* partials;    // As many.
-  bool rereads_keys;  // Requests typically have more tiles than a team takes at once.
+  int split_teams;     // Teams whose partial results fit the scratch.
+  int split_cost;      // What splitting and merging add to a run, in blocks.
+  Share* shares;       // Two for each worker of those teams, in scratch.
+  float* partials;     // As many.
+  uint64_t* meetings;  // One for each of those workers. See sm90/meeting.cuh.
+  bool rereads_keys;   // Requests typically have more tiles than a team takes at once.
 };
 
 struct RunParams {

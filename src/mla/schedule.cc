@@ -9,7 +9,7 @@ constexpr size_t kAlignment = 128;
 constexpr int kLargestTeam = 4;
 
 size_t bytes_per_worker(int tile_rows) {
-  return 2 * (sizeof(Share) + sizeof(float) * partial_floats(tile_rows));
+  return 2 * (sizeof(Share) + sizeof(float) * partial_floats(tile_rows)) + sizeof(uint64_t);
 }
 
 int team_size_for(int num_workers, int tile_rows, int num_heads, int64_t typical_rows) {
@@ -44,6 +44,7 @@ Workers form_teams(int num_workers, int tile_rows, int num_heads, int64_t typica
       static_cast<char*>(scratch) + (-reinterpret_cast<uintptr_t>(scratch) & (kAlignment - 1)));
   const size_t slots = size_t{2} * split_teams * team_size;
   workers.shares = reinterpret_cast<Share*>(workers.partials + slots * partial_floats(tile_rows));
+  workers.meetings = reinterpret_cast<uint64_t*>(workers.shares + slots);
   return workers;
 }
 

@@ -5,8 +5,8 @@
 // neighbouring tiles over the same keys, which they then share through the L2 cache; those tiles
 // are a unit. Units lie end to end on a line of cost, and team t takes [t * run, (t + 1) * run).
 //
-// A unit that two teams share leaves partial results in scratch, which a second pass merges in the
-// order of their keys. So the bits do not depend on timing, and scratch holds no counter.
+// A unit that two teams share leaves partial results in scratch, which are merged in the order of
+// their keys. So the bits do not depend on timing.
 #pragma once
 
 #include <cstddef>
@@ -262,20 +262,22 @@ class Cursor {
 };
 
 // Reports a plan for the other form of table, which the host cannot see when a graph replays.
-OCTAVO_HD void check_plan(const RunParams& p) {
+template <class Faults>
+OCTAVO_HD void check_plan(const RunParams& p, const Faults& faults) {
   if (p.plan == nullptr || p.plan->num_requests == 0) return;
-  p.faults.expect(FaultKind::kTableRank, 0, p.table_rank, p.plan->table_rank, p.plan->table_rank);
+  faults.expect(FaultKind::kTableRank, 0, p.table_rank, p.plan->table_rank, p.plan->table_rank);
 }
 
 // Reports what is wrong with request i. One thread calls it in each run.
+template <class Faults>
 OCTAVO_HD void check_request(const RunParams& p, int i, const Request& request,
-                             const Census& before) {
+                             const Census& before, const Faults& faults) {
   if (request.q_len <= 0) return;
   if (!owns_rows(request, before)) {
-    p.faults.report(
+    faults.report(
         {FaultKind::kQueryOffset, i, request.q_begin, before.num_rows, p.lengths.max_rows});
   } else if (request.q_begin + request.q_len <= p.num_rows) {
-    p.keys_exist(request, i, p.faults);
+    p.keys_exist(request, i, faults);
   } else if (before.num_rows <= p.num_rows) {
     // The first request that does not fit speaks for the batch.
     int needed = 0;
@@ -283,7 +285,7 @@ OCTAVO_HD void check_request(const RunParams& p, int i, const Request& request,
       const Request other = p.request(later, Unreported{});
       needed = max_of(needed, other.q_begin + other.q_len);
     }
-    p.faults.report({FaultKind::kQueryRows, i, needed, 0, p.num_rows});
+    faults.report({FaultKind::kQueryRows, i, needed, 0, p.num_rows});
   }
 }
 

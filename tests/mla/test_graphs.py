@@ -107,3 +107,19 @@ def test_two_streams():
     torch.cuda.synchronize()
     for batch, result in results:
         result.check(batch.expected())
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_split_request_does_not_need_every_sm_at_once(heads):
+    # Small blocks that sleep on many SMs keep the blocks of one request from running together.
+    batch = Batch("cuda", [1], [20000], heads=heads)
+    mla = batch.planned()
+    alone = batch.run(mla)
+    alone.check(batch.expected())
+    torch.cuda.synchronize()
+    for _ in range(8):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(40_000_000)
+    for result in [batch.run(mla) for _ in range(3)]:
+        assert torch.equal(result.out, alone.out)
+        assert torch.equal(result.lse, alone.lse)

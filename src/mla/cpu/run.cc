@@ -80,7 +80,7 @@ Census take_census(const RunParams& p, const PlanHeader& batch) {
   Census all;
   for (int i = 0; i < batch.num_requests; ++i) {
     const Request request = p.request(i, p.faults);
-    check_request(p, i, request, all);
+    check_request(p, i, request, all, p.faults);
     all = all + Census::of(p, request, batch.causal != 0);
   }
   return all;
@@ -123,7 +123,7 @@ void run(RunParams& p, const Room& room) {
   std::fill_n(p.workers.shares, 2 * splitters, Share{});
 
   const PlanHeader batch{p.num_requests(), p.is_causal() ? 1 : 0, p.table_rank};
-  check_plan(p);
+  check_plan(p, p.faults);
   const Census all = take_census(p, batch);
   const std::vector<Cursor> starts = find_starts(p, batch, Line(p.workers, all));
   parallel_for(static_cast<int64_t>(starts.size()) * team_size, [&](int64_t task) {

@@ -1,8 +1,7 @@
 // How a block of an MLA kernel finds its segments.
 #pragma once
 
-#include "batch/cuda/block_crew.cuh"
-#include "mla/schedule.h"
+#include "mla/cuda/chores.cuh"
 
 namespace octavo::mla::cuda {
 
@@ -10,7 +9,7 @@ namespace octavo::mla::cuda {
 class Walk {
  public:
   // The block's first kWarps warps call this, and `sync` joins them. They borrow `room`, which is
-  // shared memory for a Census each.
+  // shared memory for a Census each. They also fill the block's share of the padding.
   template <int kWarps, class Sync>
   __device__ void start(const RunParams& p, void* room, const Sync& sync) {
     // The shuffle tells the compiler that the warp stays together in the loops below.
@@ -26,6 +25,7 @@ class Walk {
 
     // A second pass finds the start in a batch with more requests than threads. It shares the first
     // one's code, which runs from a cold instruction cache.
+    Census all;
     Line line{};
     int own_index = -1;
     Census own;
@@ -41,16 +41,18 @@ class Walk {
         own = one;
         own_before = before;
       };
-      line = Line(p.workers, batch::scan_in_warps<kWarps>(threadIdx.x, static_cast<Census*>(room),
-                                                          batch.num_requests, count, keep, sync));
+      all = batch::scan_in_warps<kWarps>(threadIdx.x, static_cast<Census*>(room),
+                                         batch.num_requests, count, keep, sync);
+      line = Line(p.workers, all);
     }
     if (Cursor::starts_at(line, team, own, own_before)) {
       cursor_ = Cursor(line, own_index, own_before);
     }
     sync();
+    fill_padding<kWarps>(p, all);
   }
 
-  // One thread calls this. It also announces a split segment to the combine kernel.
+  // One thread calls this. It also notes a split segment for whoever merges.
   __device__ bool next(const RunParams& p, Segment& segment) {
     if (!cursor_.next(p, {num_requests_, causal_}, blockIdx.x, segment)) return false;
     const Share share = segment.share;

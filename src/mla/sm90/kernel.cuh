@@ -1,8 +1,9 @@
 // MLA on Hopper: one persistent block for each SM, with tiles of 64 query vectors by 64 keys.
 //
 // Warps:     0 to 7 load the keys and multiply the weights by the values (values.cuh); 8 to 11 make
-//            the weights (scores.cuh). With the queries in registers, shared memory has room for
-//            three blocks of keys, and time to spare for filling them.
+//            the weights (scores.cuh), and in the end merge split tiles (meeting.cuh). With the
+//            queries in registers, shared memory has room for three blocks of keys, and time to
+//            spare for filling them.
 // Layout:    panels of 64 rows by 64 channels under the 128-byte swizzle. The keys' latent panels
 //            are read a second time, transposed, as the values.
 // Pipeline:  while one block is scored, the one before it meets its weights and the next one loads.
@@ -32,6 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
     for (ptx::Barrier& barrier : smem.filled) barrier.init(kFillers<kLoader>);
     for (ptx::Barrier& barrier : smem.weighed) barrier.init(kScoreWarps);
     smem.factors_read.init(kValueWarps);
+    smem.all_stored.init(1);
     smem.unannounced = 0;
     ptx::fence_async_proxy();
   } else if (kLoader == Loader::kTma && threadIdx.x == 32) {
@@ -45,7 +47,13 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
   if (group == 2) {
     ptx::grow_registers<kScoreRegisters>();
     prefetch_likely_keys<kLoader>(args);
+    // The last block has the least work, and its score warps wait for their first keys anyway.
+    if (blockIdx.x + 1 == gridDim.x) [[unlikely]] {
+      cuda::check_batch<kScoreWarps>(args.run, threadIdx.x % kScoreThreads, smem.q_strip,
+                                     [] { ptx::named_sync(kScoreBarrier, kScoreThreads); });
+    }
     ScoreWarp<T, kLoader>(args, smem).run();
+    merge_shares<T>(args.run, smem);
   } else {
     ptx::shrink_registers<kValueRegisters>();
     ValueWarp<T, kLoader>(args, smem).run();

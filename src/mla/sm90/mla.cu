@@ -3,7 +3,6 @@
 
 #include "core/cuda/floats.cuh"
 #include "core/cuda/tensor_map.cuh"
-#include "mla/cuda/combine.h"
 #include "mla/sm90/shared.cuh"
 
 namespace octavo::mla::sm90 {
@@ -52,7 +51,6 @@ void run(const RunParams& p, Stream stream) {
   } else {
     launch<Loader::kGather>(args, stream);
   }
-  cuda::combine(p, stream);
 }
 
 }  // namespace octavo::mla::sm90

@@ -10,7 +10,7 @@ inline constexpr int kTileRows = 64;
 // Whether the kernel can read and write these tensors. Does not look at `workers`.
 bool takes(const RunParams& params);
 
-// `workers` has tiles of kTileRows and a worker for each SM. Merges the splits too.
+// `workers` has tiles of kTileRows and a worker for each SM.
 void run(const RunParams& params, Stream stream);
 
 }  // namespace octavo::mla::sm90

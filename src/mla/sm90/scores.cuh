@@ -2,6 +2,7 @@
 // registers, by each block of keys, and turns the scores into weights for the value warps.
 #pragma once
 
+#include "mla/sm90/meeting.cuh"
 #include "mla/sm90/softmax.cuh"
 #include "mla/sm90/store.cuh"
 #include "ptx/cp_async.cuh"
@@ -24,6 +25,10 @@ class ScoreWarp {
     for (SegmentTurn place;; place = place.next(), odd ^= 1) {
       const Segment& segment = smem_.wait_for_segment(place);
       if (uniform(segment.share.tile.rows) == 0) return;
+      if (segment.share.parts > 1 && thread() == kValueThreads + kScoreThreads - 1) {
+        Meeting(p_.workers, segment.share).prepare();
+      }
+      __syncwarp();
       load_queries(segment.share.tile);
       begin_softmax(segment.share);
       const int key_end = uniform(segment.key_end);

@@ -98,6 +98,7 @@ struct Smem {
   ptx::Barrier filled[kStages];
   ptx::Barrier weighed[kStages];
   ptx::Barrier factors_read;
+  ptx::Barrier all_stored;
 
   __device__ const Segment& wait_for_segment(SegmentTurn turn) {
     segment_ready[turn.index()].wait(turn.parity());

@@ -3,6 +3,7 @@
 // block is free, so they also find the segments and load the keys.
 #pragma once
 
+#include "mla/sm90/meeting.cuh"
 #include "mla/sm90/store.cuh"
 #include "mla/sm90/widen.cuh"
 #include "ptx/wgmma.cuh"
@@ -40,6 +41,7 @@ class ValueWarp {
       }
       end_segment(SegmentTurn{place >> kLeftBits}.index());
     }
+    if (thread() == kValueThreads - 1) smem_.all_stored.arrive();
     // No copy may outlive the block, and those past the last key still write their zeros.
     if constexpr (kLoader != Loader::kTma) {
       ptx::commit_copies();
@@ -186,6 +188,10 @@ class ValueWarp {
       } else {
         store_output<T>(p_, share.tile, out_);
       }
+    }
+    if (uniform(share.parts) > 1) {
+      sync();
+      if (thread() == kValueThreads - 1) Meeting(p_.workers, share).arrive();
     }
     if (const int key = smem_.bad_keys[index]; key >= 0 && thread() == 0) {
       p_.place_of(segment.entry(p_, key), key, segment.request_index, p_.faults);
