@@ -1,5 +1,5 @@
-// Attention for whatever the tuned kernels cannot take: one warp for each query vector, one key at
-// a time, with element-wise loads and no splits.
+// Attention for tensors whose rows are not aligned to 16 bytes: one warp for each query vector, one
+// key at a time, with element-wise loads and no splits.
 #include "attention/cuda/kernel_args.cuh"
 #include "attention/cuda/padding.cuh"
 #include "core/cuda/launch.cuh"
@@ -82,10 +82,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int heads = p.geometry.num_qo_heads;
   const int num_warps = gridDim.x * kWarps;
   const int warp = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (args.first) fill_padding(p, header, warp, num_warps);
+  fill_padding(p, header, warp, num_warps);
   for (int index = 0; index < header.num_requests; ++index) {
     const Request request = p.plan.requests[index];
-    if (!args.first && p.geometry.is_decode(request.q_len)) continue;
     // Vector v of the batch goes to warp v mod num_warps.
     const int first = (warp + num_warps - request.q_begin * heads % num_warps) % num_warps;
     for (int vector = first; vector < p.tokens_present(request) * heads; vector += num_warps) {
@@ -99,10 +98,10 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void launch_generic(const RunParams& params, Turn turn) {
+void launch_generic(const RunParams& params, Stream stream) {
   const unsigned blocks = kBlocksPerSm * gpu::facts(gpu::current_device()).num_sms;
   gpu::with_half_type(params.dtype, [&]<class T>(T) {
-    gpu::launch<generic_kernel<T>>({blocks, 32 * kWarps, 0, turn.stream}, KernelArgs(params, turn));
+    gpu::launch<generic_kernel<T>>({blocks, 32 * kWarps, 0, stream}, KernelArgs(params));
   });
 }
 

@@ -13,7 +13,7 @@ struct KernelArgs {
   gpu::Widener widener;
   bool first;  // See Turn.
 
-  KernelArgs(const RunParams& params, Turn turn)
+  explicit KernelArgs(const RunParams& params, Turn turn = {})
       : run(params),
         widener(gpu::Widener::between(params.kv.dtype, params.dtype)),
         first(turn.first) {}

@@ -14,8 +14,8 @@ struct Turn {
   Stream stream = nullptr;
 };
 
-// Prefill work, and decode work too if it is first: any alignment and any GPU, but slow.
-void launch_generic(const RunParams& params, Turn turn);
+// All the work of a run, at any alignment, but slowly.
+void launch_generic(const RunParams& params, Stream stream);
 
 }  // namespace octavo::attention::cuda
 

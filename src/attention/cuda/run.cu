@@ -22,7 +22,7 @@ bool is_aligned(const RunParams& p) {
 }
 
 void launch_decode(const RunParams& params, Stream stream) {
-  const KernelArgs args(params, {true, stream});
+  const KernelArgs args(params);
   gpu::with_half_type(params.dtype, [&]<class T>(T) {
     if (has_fp8_cache(params)) return decode::launch_for<T, true>(args, stream);
     decode::launch_for<T, false>(args, stream);
@@ -36,7 +36,7 @@ void run(const RunParams& params, Kinds kinds, Stream stream) {
       kinds.prefill && gpu::is_hopper(gpu::current_device()) && sm90::can_prefill(params);
   // The portable prefill cannot take the taller tiles that Hopper plans for narrow heads.
   const bool too_tall = kinds.prefill && !hopper && params.geometry.prefill_rows > kPrefillRows;
-  if (!is_aligned(params) || too_tall) return launch_generic(params, {true, stream});
+  if (!is_aligned(params) || too_tall) return launch_generic(params, stream);
   // With no work of either kind, the decode kernel still fills the padding.
   const bool decodes = (kinds.decode && !params.batch_invariant) || !kinds.prefill;
   if (decodes) launch_decode(params, stream);

@@ -1,9 +1,10 @@
-// The variants of the tuned kernels that run on every GPU. Each source holds five head sizes.
+// The variants of the tuned kernels that run on every GPU. Each source has the five head sizes
+// below, for one type of queries.
 //
-//   Source                       Queries   Cache
-//   decode/f16.cu, bf16.cu       16-bit    the same
-//   decode/f16_fp8.cu, bf16_...  16-bit    e4m3 or e5m2
-//   prefill/f16.cu, bf16.cu      16-bit    any
+//   Source                                  Cache
+//   decode/f16.cu, decode/bf16.cu           As the queries
+//   decode/f16_fp8.cu, decode/bf16_fp8.cu   e4m3 or e5m2
+//   prefill/f16.cu, prefill/bf16.cu         Any
 #pragma once
 
 #include "attention/cuda/kernel_args.cuh"

@@ -30,9 +30,10 @@ class Accumulator {
         for (int half = 0; half < 2; ++half) {
           const char* from =
               tile + Cfg::QTile::at(lane() / 4 + 8 * half, first_chunk + 2 * d + lane() / 2 % 2);
-          const uint2 four = reinterpret_cast<const uint2*>(from)[lane() % 2];
-          q_[d][half] = four.x;
-          q_[d][half + 2] = four.y;
+          // Merged into one load, they would land in neighbouring registers and move in every step.
+          const auto* pairs = reinterpret_cast<const volatile uint32_t*>(from) + 2 * (lane() % 2);
+          q_[d][half] = pairs[0];
+          q_[d][half + 2] = pairs[1];
         }
       } else {
         const uint32_t first =
