@@ -38,6 +38,21 @@ TEST_F(Widen, CopyOfEightBytesFillsWithZeros) {
   EXPECT_EQ(words.read(), (std::vector<uint32_t>{2, 1, 0, 0}));
 }
 
+__global__ void copy_with_line_kernel(uint4* words) {
+  __shared__ uint4 smem[2];
+  smem[threadIdx.x] = {~0U, ~0U, ~0U, ~0U};
+  ptx::copy_async_with_line(ptx::smem_address(smem + threadIdx.x), words + 2, threadIdx.x == 0);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  words[threadIdx.x] = smem[threadIdx.x];
+}
+
+TEST_F(Widen, CopyWithLineFillsWithZeros) {
+  const DeviceArray<uint32_t> words(std::vector<uint32_t>{9, 9, 9, 9, 9, 9, 9, 9, 1, 2, 3, 4});
+  copy_with_line_kernel<<<1, 2>>>(reinterpret_cast<uint4*>(words.data()));
+  EXPECT_EQ(words.read(), (std::vector<uint32_t>{1, 2, 3, 4, 0, 0, 0, 0, 1, 2, 3, 4}));
+}
+
 template <class T>
 __global__ void widen_kernel(gpu::Widener widener, const uint8_t* codes, T* out) {
   const uint2 words = reinterpret_cast<const uint2*>(codes)[threadIdx.x];

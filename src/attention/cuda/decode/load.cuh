@@ -5,6 +5,7 @@
 #include "attention/cuda/key_finder.cuh"
 #include "octavo/limits.h"
 #include "ptx/cp_async.cuh"
+#include "ptx/cp_async_narrow.cuh"
 #include "ptx/global.cuh"
 
 namespace octavo::attention::cuda::decode {
@@ -112,7 +113,13 @@ class Loader {
     for_each_chunk<Cfg::kKeys, Layout, 16>(ptx::smem_address(tile),
                                            {own, present, chunks - slice<Cfg>() * Layout::kChunks},
                                            [&](uint32_t to, const char* from, bool valid) {
-                                             ptx::copy_async(to, from, valid, policy);
+                                             if constexpr (Layout::kPitch < 128) {
+                                               // The next head's block wants the other half. Half
+                                               // lines measured a quarter slower.
+                                               ptx::copy_async_with_line(to, from, valid);
+                                             } else {
+                                               ptx::copy_async(to, from, valid, policy);
+                                             }
                                            });
   }
 
@@ -150,10 +157,6 @@ __device__ __forceinline__ Record load_uncached(const Record* from) {
 // the one-call form it is the planner, and the plan found here is the previous layer's or garbage.
 template <class Cfg>
 __device__ __forceinline__ void warm_cache(const RunParams& p) {
-  // Less leaves the memory idle until the first copies start, and more holds them up.
-  constexpr int kWarmBytes = 80 * 1024;
-  constexpr int kWarmKeys =
-      kWarmBytes / (Cfg::kTeams * Cfg::kSlices * Cfg::kStepBytes) * Cfg::kKeys;
   const Segment segment = load_uncached(p.plan.first_segments + team<Cfg>());
   const KeyRange keys =
       segment_keys(p.geometry, p.mask_in_force(load_uncached(p.plan.header)), segment);
@@ -165,7 +168,10 @@ __device__ __forceinline__ void warm_cache(const RunParams& p) {
     return;
   }
   const int kv_head = p.geometry.pack_at(pack).kv_head;
-  const int end = min(keys.end, keys.begin + kWarmKeys);
+  // A quarter of the keys, but 64 to 128 KB a block. Less leaves the memory idle until the copies
+  // start, and more holds them up.
+  constexpr int kLeast = 64 * 1024 / (Cfg::kTeams * Cfg::kSlices * Cfg::kStepBytes) * Cfg::kKeys;
+  const int end = min(keys.end, keys.begin + clamp_to(keys.size() >> 2, kLeast, 2 * kLeast));
 #pragma unroll 1
   for (int key = keys.begin + threadIdx.x; key < end; key += blockDim.x) {
     const int page = p.by_page_size.divide(key);
