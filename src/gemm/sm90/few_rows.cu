@@ -160,27 +160,28 @@ class MathWarp {
     do {
       const uint32_t stage = reader_.wait();
       const int used = reader_.stage();
+      // Read before the product starts: behind it, these reads would wait for shared memory.
       const StageScales<kFewRows>& scales = smem_.scales[used];
+      float factors[kCount / 2];
+#pragma unroll
+      for (int i = 0; i < kCount / 2; i += 2) {
+        const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 4 * i]);
+        factors[i] = pair.x * scales.halves[half_];
+        factors[i + 1] = pair.y * scales.halves[half_];
+      }
       reader_.advance();
 #pragma unroll
       for (int slice = 0; slice < Cfg::kSlices; ++slice) {
         float part[kCount];
         ptx::pin(part);
         start(part, stage, slice);
+        ptx::pin(factors);
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-        const float of_weights = scales.halves[half_];
+        if (slice == Cfg::kSlices - 1) reader_.free(used);
 #pragma unroll
-        for (int i = 0; i < kCount; i += 4) {
-          const auto pair = reinterpret_cast<const float2&>(scales.rows[first_row + 2 * i]);
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            sum[slice][i + j] += part[i + j] * (of_weights * (j % 2 == 0 ? pair.x : pair.y));
-          }
-        }
+        for (int i = 0; i < kCount; ++i) sum[slice][i] += part[i] * factors[i / 4 * 2 + i % 2];
       }
-      __syncwarp();
-      reader_.free(used);
     } while (--steps > 0);
   }
 

@@ -99,7 +99,7 @@ struct Guess {
 float multiply_cycles(const Params& p, const Plan& plan, float rows) {
   if (plan.kernel == Kernel::kManyRows) return 250.0F + 7.0F * rows;
   if (plan.kernel == Kernel::kFewRows) {
-    return static_cast<float>(plan.half_rows) / 64 * (is_fp8(p) ? 320 + 5 * rows : 200 + 2 * rows);
+    return static_cast<float>(plan.half_rows) / 64 * (is_fp8(p) ? 320 + 4 * rows : 200 + 2 * rows);
   }
   if (plan.half_rows == 64) return rows > 64 ? 670 : 570;
   return rows > 64 ? 1130 : 980;
@@ -123,13 +123,22 @@ float cost_of(const Params& p, const Guess& guess, const Plan& plan, int num_sms
       std::max({multiply_cycles(p, plan, rows), (weights + rows) * kStepBytes / kBlockBytes,
                 (weights / sharers + rows) * kStepBytes * std::min(blocks, usable) / kCacheBytes});
   const auto steps = static_cast<float>(num_steps(p));
-  const float ending = 500 + rows * weights / 16;
+  const float exchange = plan.splits > 1 ? 1600 + 200 * static_cast<float>(plan.splits) : 0;
+  const float ending = 500 + rows * weights / 16 + exchange;
   const float busy = std::ceil(blocks / usable) *
                      (std::ceil(steps / static_cast<float>(plan.splits)) * step + ending);
+  // Blocks that stream the same weights, each at its own pace, fetch some of them twice.
+  const float again = plan.kernel == Kernel::kFewRows ? 0.35F * std::min(row_tiles - 1, 1.0F) : 0;
   const float memory = std::min(guess.groups, static_cast<float>(p.num_weights)) * column_tiles *
-                       weights * steps * kStepBytes / kMemoryBytes;
-  const float exchange = plan.splits > 1 ? 2000 : 500 * (sharers - 1);
-  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + exchange;
+                       weights * steps * kStepBytes / kMemoryBytes * (1 + again);
+  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + exchange / 2 +
+         500 * (sharers - 1);
+}
+
+// Whether the default may be this variant. With few rows, one tile should hold them if one can.
+bool is_candidate(const Guess& guess, const Variant& variant) {
+  if (variant.kernel != Kernel::kFewRows) return !guess.few_rows();
+  return variant.tile_rows == kFewRows || guess.mean_rows <= static_cast<float>(variant.tile_rows);
 }
 
 int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
@@ -151,12 +160,13 @@ Plan make_plan(const Params& p, int variant) {
       guess.mean_rows <= static_cast<float>(num_steps(p)) * (p.gated() ? 16 : 8);
   plan.stages = plan.half_rows == 128 ? 4 : 6;
   if (plan.kernel == Kernel::kFewRows) {
-    // 128 KB of weights in flight; more is slower. Where a single wave fills most SMs, less is
-    // enough, and the next kernel gains by starting early.
-    if (plan.half_rows == 64) plan.stages = 8;
-    plan.leaves_room = tiles * plan.splits <= num_sms && 2 * plan.blocks > num_sms;
-    if (plan.leaves_room) plan.stages = std::min(plan.stages, 5);
-    if (!p.offsets.present && !p.weight_ids.present && !p.num_rows.present) plan.prefetch_steps = 2;
+    if (plan.half_rows == 64) plan.stages = 8;  // 128 KB of weights in flight; more is slower.
+    if (!p.offsets.present && !p.weight_ids.present && !p.num_rows.present) {
+      plan.prefetch_steps = 2;
+      // Where one wave fills most SMs a shorter ring is enough, and lets the next kernel start.
+      plan.leaves_room = tiles * plan.splits <= num_sms && 2 * plan.blocks > num_sms;
+      if (plan.leaves_room) plan.stages = std::min(plan.stages, 5);
+    }
   }
   // A box should not reach past A: when all blocks fill rows with zeros, each takes about 28
   // cycles.
@@ -207,8 +217,7 @@ int default_variant(const Params& p) {
   int best = 0;
   float least = std::numeric_limits<float>::infinity();
   for (int variant = 0; variant < num_variants(); ++variant) {
-    if (guess.few_rows() && kVariants[variant].kernel != Kernel::kFewRows) continue;
-    if (!variant_fits(p, variant)) continue;
+    if (!is_candidate(guess, kVariants[variant]) || !variant_fits(p, variant)) continue;
     const float cost = cost_of(p, guess, shape_of(p, kVariants[variant]), num_sms);
     if (cost < least) {
       least = cost;
