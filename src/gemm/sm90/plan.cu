@@ -125,14 +125,17 @@ float cost_of(const Params& p, const Guess& guess, const Plan& plan, int num_sms
   const auto steps = static_cast<float>(num_steps(p));
   const float exchange = plan.splits > 1 ? 1600 + 200 * static_cast<float>(plan.splits) : 0;
   const float ending = 500 + rows * weights / 16 + exchange;
-  const float busy = std::ceil(blocks / usable) *
-                     (std::ceil(steps / static_cast<float>(plan.splits)) * step + ending);
   // Blocks that stream the same weights, each at its own pace, fetch some of them twice.
-  const float again = plan.kernel == Kernel::kFewRows ? 0.35F * std::min(row_tiles - 1, 1.0F) : 0;
+  const float again = plan.kernel == Kernel::kFewRows ? row_tiles - 1 : 0;
+  const float busy = std::ceil(blocks / usable) * (1 + 0.1F * std::min(again, 3.0F)) *
+                     (std::ceil(steps / static_cast<float>(plan.splits)) * step + ending);
   const float memory = std::min(guess.groups, static_cast<float>(p.num_weights)) * column_tiles *
-                       weights * steps * kStepBytes / kMemoryBytes * (1 + again);
-  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + exchange / 2 +
-         500 * (sharers - 1);
+                       weights * steps * kStepBytes / kMemoryBytes *
+                       (1 + 0.35F * std::min(again, 1.0F));
+  // Sharing pays where both blocks are sure to have rows.
+  const bool both_busy = guess.exact && guess.mean_rows > static_cast<float>(plan.tile_rows);
+  const float sharing = (sharers - 1) * (both_busy ? -500.0F : 500.0F);
+  return std::max(busy, memory) + 0.2F * std::min(busy, memory) + exchange / 2 + sharing;
 }
 
 // Whether the default may be this variant. With few rows, one tile should hold them if one can.
