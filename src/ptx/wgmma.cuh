@@ -15,7 +15,7 @@
 
 #include "ptx/wgmma_shapes.cuh"
 
-struct __nv_fp8_e4m3;
+struct __nv_fp8_e4m3;  // NOLINT: CUDA names it, and its header is slow to compile.
 
 namespace octavo::ptx {
 
