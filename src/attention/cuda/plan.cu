@@ -37,6 +37,23 @@ __global__ void __launch_bounds__(kThreads, 1)
   make_plan(batch::BlockCrew{}, params);
 }
 
+// For at most kThreads requests, all decodes, whose kv_lens lie on the device. The one-call form
+// waits for this in every layer, so it leaves out all other code and keeps its parameters constant.
+__global__ void __launch_bounds__(kThreads, 1)
+    plan_decodes_kernel(const __grid_constant__ PlanParams given) {
+  __shared__ Pending pending[2][kThreads];
+  ptx::release_next_grid();
+  PlanParams params = given;
+  // Already so. Knowing it lets the compiler keep `params` out of local memory.
+  params.lengths.kv_lens.present = true;
+  params.plan.pending_decodes = pending[0];
+  params.plan.pending_prefills = pending[1];
+  ptx::wait_for_prior_grid();
+  planning::Census census = planning::take_census(batch::BlockCrew{}, params);
+  census.prefills = 0;
+  cut_work(batch::BlockCrew{}, params, census);
+}
+
 struct MaskArgs {
   PlanView plan;
   bool packed;
@@ -56,6 +73,10 @@ void place_masks(const PlanView& plan, bool packed, Stream stream) {
 }
 
 void plan(const PlanParams& params, batch::OnHost on_host, Stream stream) {
+  if (!on_host.any() && params.lengths.kv_lens.present && params.lengths.num_requests <= kThreads &&
+      params.geometry.is_decode(params.lengths.max_query_len)) {
+    return gpu::launch<plan_decodes_kernel>({1, kThreads, 0, stream}, params);
+  }
   const batch::HostLengths host(params.lengths, on_host);
   batch::with_capacity(host, [&]<int kValues>() {
     PlanArgs<kValues> args;
