@@ -6,6 +6,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/cp_async_narrow.cuh"
+#include "ptx/opaque.cuh"
 
 namespace octavo::attention::cuda::prefill {
 
@@ -45,13 +46,15 @@ struct Shares {
   static constexpr int kLanes = max_of(8, Cfg::kThreads / Cfg::kKeys);  // To a row.
   static constexpr int kRowsAtOnce = Cfg::kThreads / kLanes;
 
-  static __device__ __forceinline__ int row() { return threadIdx.x / kLanes; }
-  static __device__ __forceinline__ int chunk() { return threadIdx.x % kLanes; }
+  // Opaque, or the main loop would hold the addresses that follow in registers that it lacks.
+  uint32_t thread = ptx::opaque(threadIdx.x);
+  __device__ __forceinline__ int row() const { return thread / kLanes; }
+  __device__ __forceinline__ int chunk() const { return thread % kLanes; }
 
   // Copies this thread's chunks of `row() + rows_ahead`, or zeros if `from` is null.
   template <class Layout, int kChunkBytes>
-  static __device__ __forceinline__ void copy(char* tile, int rows_ahead, const char* from,
-                                              int head_dim) {
+  __device__ __forceinline__ void copy(char* tile, int rows_ahead, const char* from,
+                                       int head_dim) const {
     const uint32_t to = ptx::smem_address(tile) + Layout::at(row(), chunk());
     const char* own = from + kChunkBytes * chunk();
 #pragma unroll
@@ -70,10 +73,11 @@ template <class Cfg>
 __device__ __forceinline__ void load_queries(const RunParams& p, Smem<Cfg>& smem,
                                              const Work& work) {
   using Share = Shares<Cfg>;
+  const Share share;
 #pragma unroll 1
   for (int i = 0; i < Cfg::kRows; i += Share::kRowsAtOnce) {
-    const TileRows::Row row = work.rows.at(p, Share::row() + i);
-    Share::template copy<typename Cfg::KTile, 16>(
+    const TileRows::Row row = work.rows.at(p, share.row() + i);
+    share.template copy<typename Cfg::KTile, 16>(
         smem.q, i, row.exists ? work.rows.address(p.q, row) : nullptr, p.geometry.head_dim);
   }
   if (p.general_logits && threadIdx.x < Cfg::kRows) {
@@ -142,15 +146,16 @@ class Loader {
 
   template <class Layout>
   __device__ __forceinline__ void start(char* tile, const char* const* rows, int head_dim) const {
+    const Share share;
     const char* own[Cfg::kKeys / Share::kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < Cfg::kKeys; i += Share::kRowsAtOnce) {
-      own[i / Share::kRowsAtOnce] = rows[Share::row() + i];
+      own[i / Share::kRowsAtOnce] = rows[share.row() + i];
     }
     const auto copy_all = [&]<int kChunkBytes>() {
 #pragma unroll
       for (int i = 0; i < Cfg::kKeys; i += Share::kRowsAtOnce) {
-        Share::template copy<Layout, kChunkBytes>(tile, i, own[i / Share::kRowsAtOnce], head_dim);
+        share.template copy<Layout, kChunkBytes>(tile, i, own[i / Share::kRowsAtOnce], head_dim);
       }
     };
     if (has_fp8_cache(p_)) {
@@ -165,11 +170,12 @@ class Loader {
   __device__ __forceinline__ void finish(char* tile) const {
     ptx::wait_for_copies<0>();
     if (has_fp8_cache(p_)) {
+      const Share share;
 #pragma unroll 1
-      for (int row = Share::row(); row < Cfg::kKeys; row += Share::kRowsAtOnce) {
+      for (int row = share.row(); row < Cfg::kKeys; row += Share::kRowsAtOnce) {
 #pragma unroll
         for (int j = 0; j < Layout::kChunks; j += Share::kLanes) {
-          char* chunk = tile + Layout::at(row, Share::chunk()) + 16 * j;
+          char* chunk = tile + Layout::at(row, share.chunk()) + 16 * j;
           const uint2 codes = *reinterpret_cast<const uint2*>(chunk);
           *reinterpret_cast<uint4*>(chunk) = args_.widener.eight<typename Cfg::T>(codes.x, codes.y);
         }
