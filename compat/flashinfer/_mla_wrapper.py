@@ -179,8 +179,8 @@ class BatchMLAPagedAttentionWrapper:
             q_nope.dtype is self._plain_dtype is ckv_cache.dtype
             and (out is None or out.dtype is self._plain_dtype)
             and not return_lse
-            and lse is profiler_buffer is kv_len is page_table is o_scale is None
-            and ckv_scale_arr is ckv_scale is kpe_scale is None
+            and lse is profiler_buffer is kv_len is page_table is ckv_scale_arr is None
+            and o_scale is ckv_scale is kpe_scale is None
         ):
             if out is None:
                 out = torch.empty_like(q_nope, memory_format=torch.contiguous_format)
