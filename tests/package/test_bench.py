@@ -106,7 +106,7 @@ def test_an_unknown_name_is_refused(arguments, capsys):
 def test_rows_are_listed_by_id_letter_or_group(capsys):
     assert main(["bench", "--list", "d3", "X", "host"]) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert listed == ["D3", "X1", "H1", "H2", "H3", "H4"]
+    assert listed == ["D3", "X1", "H1", "H2", "H3", "H4", "H5", "H6"]
     assert len({row.id.lower() for row in registry.ROWS}) == len(registry.ROWS)
 
 
