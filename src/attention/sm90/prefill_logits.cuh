@@ -153,7 +153,8 @@ class GeneralLogits {
 #pragma unroll
       for (int i = 0; i < kTileKeys / 2; ++i) {
         if (cuda::half_of(i) != half) continue;
-        scores[i] = fmaf(scores[i], outer_scale(p), fmaf(step, 8 * (i / 4) + i % 2, first));
+        const int column = 8 * (i / 4) + i % 2;
+        scores[i] = fmaf(scores[i], outer_scale(p), fmaf(step, static_cast<float>(column), first));
       }
     }
   }
