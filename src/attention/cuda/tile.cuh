@@ -44,10 +44,11 @@ struct WarpRows {
 // visit(a chunk's address in `tile`, its global address, whether it is present).
 template <int kRows, class Layout, int kMostLanes, int kChunks = Layout::kChunks, class Visit>
 __device__ __forceinline__ void for_each_chunk(uint32_t tile, const WarpRows& rows,
-                                               const Visit& visit) {
+                                               const Visit& visit,
+                                               uint32_t lane = threadIdx.x % 32) {
   constexpr int kLanes = std::gcd(kChunks, kMostLanes);
-  const int first_row = threadIdx.x % 32 / kLanes;
-  const int first_chunk = threadIdx.x % kLanes;
+  const int first_row = lane / kLanes;
+  const int first_chunk = lane % kLanes;
   const uint32_t first = tile + Layout::at(first_row, first_chunk);
 #pragma unroll
   for (int i = 0; i < kRows; i += 32 / kLanes) {

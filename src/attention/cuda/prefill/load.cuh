@@ -98,15 +98,16 @@ class Loader {
 
   // For each tile in turn. A block-wide barrier must come before its copies start.
   __device__ __forceinline__ void find_rows(int tile_key) {
-    if (threadIdx.x >= 2 * Cfg::kKeys) return;
-    const bool of_keys = threadIdx.x < Cfg::kKeys;
+    const uint32_t thread = Share().thread;
+    if (thread >= 2 * Cfg::kKeys) return;
+    const bool of_keys = thread < Cfg::kKeys;
     const KvPlane& plane = of_keys ? p_.kv.k : p_.kv.v;
     const int key = own_key(tile_key);
     const KeyPlace place = finder().place(p_, key, page_id_);
     if (key < work_.keys.end && !place.exists) work_.bad_key = key;
-    (of_keys ? smem_.key_rows : value_rows(tile_key))[threadIdx.x % Cfg::kKeys] =
+    (of_keys ? smem_.key_rows : value_rows(tile_key))[thread % Cfg::kKeys] =
         place.exists ? place.row(plane, plane.row(0, 0, work_.rows.pack.kv_head)) : nullptr;
-    finder().fetch(p_, tile_key + Cfg::kKeys + threadIdx.x % Cfg::kKeys, page_id_);
+    finder().fetch(p_, tile_key + Cfg::kKeys + thread % Cfg::kKeys, page_id_);
   }
 
   __device__ __forceinline__ void start_keys() const {
@@ -136,7 +137,7 @@ class Loader {
 
   // A key before the item's first is as absent as one past its last.
   __device__ __forceinline__ int own_key(int tile_key) const {
-    const int key = tile_key + threadIdx.x % Cfg::kKeys;
+    const int key = tile_key + Share().thread % Cfg::kKeys;
     return key < work_.keys.begin ? work_.keys.end : key;
   }
 

@@ -5,6 +5,7 @@
 #include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/opaque.cuh"
 
 namespace octavo::attention::cuda::prefill {
 
@@ -86,7 +87,7 @@ class Accumulator {
   __device__ __forceinline__ void store() {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      const int first_row = Cfg::first_row() + 16 * band;
+      const int first_row = ptx::opaque(Cfg::first_row()) + 16 * band;
       if (uniform(first_row >= work_.rows.tokens * p_.geometry.pack)) return;
       RowResults<Cfg::kDimV> results(out_[band], softmax_[band], work_.scale);
       const int unit = threadIdx.x / 32 * kBands + band;
@@ -108,27 +109,29 @@ class Accumulator {
   // Goes through the band's own queries, so that each lane stores 16 bytes of a whole row.
   __device__ __forceinline__ void store_band(int first_row,
                                              const RowResults<Cfg::kDimV>& results) const {
+    // Opaque, or the addresses below would hold registers throughout the main loop.
+    const uint32_t lane = ptx::opaque(threadIdx.x % 32);
     const TileRows& rows = work_.rows;
     const int first_chunk = Cfg::slice() * Cfg::kDimV / 8;
     const uint32_t band = ptx::smem_address(smem_.q) + KTile::at(first_row, first_chunk);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = lane() / 4 + 8 * half;
+      const int row = lane / 4 + 8 * half;
       const TileRows::Row place = rows.at(p_, first_row + row);
       if (!place.exists) continue;
       const Finish finish = p_.finish(rows.pack.kv_head, place.head, results.lse[half]);
-      if (lane() % 4 == 0 && Cfg::slice() == 0) rows.store_lse(p_, place, finish.lse_log2);
+      if (lane % 4 == 0 && Cfg::slice() == 0) rows.store_lse(p_, place, finish.lse_log2);
       const float factor = results.factors[half] * finish.factor;
 #pragma unroll
       for (int chunk = 0; chunk < Cfg::kDimV / 8; ++chunk) {
         const float* pair = results.out + 4 * chunk + 2 * half;
         char* to = smem_.q + KTile::at(first_row + row, first_chunk + chunk);
-        reinterpret_cast<uint32_t*>(to)[lane() % 4] =
+        reinterpret_cast<uint32_t*>(to)[lane % 4] =
             ptx::pack_pair<T>(pair[0] * factor, pair[1] * factor);
       }
     }
     __syncwarp();
-    const TileRows::Row own = rows.at(p_, first_row + lane() % 16);
+    const TileRows::Row own = rows.at(p_, first_row + lane % 16);
     for_each_chunk<16, KTile, 8, Cfg::kDimV / 8>(
         band,
         {rows.address(p_.out, own) + 16 * first_chunk, __ballot_sync(~0U, own.exists),
@@ -136,7 +139,8 @@ class Accumulator {
         [&](uint32_t from, const char* to, bool valid) {
           const uint4 value = ptx::load_shared_16(from);
           if (valid) __stcg(reinterpret_cast<uint4*>(const_cast<char*>(to)), value);
-        });
+        },
+        lane);
   }
 
   const RunParams& p_;
