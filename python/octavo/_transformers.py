@@ -7,7 +7,7 @@ about it on the host, which lets the kernels skip keys, or the mask itself.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ def _make_mask(
     )
     if unpadded and local_size is None and (causal or allow_is_bidirectional_skip):
         return None
-    mask: Tensor = sdpa_mask(
+    mask: Tensor = cast("Any", sdpa_mask)(  # Its annotations differ from release to release.
         q_length=q_length,
         kv_length=kv_length,
         q_offset=q_offset,
@@ -142,7 +142,7 @@ def _attention(
             sinks=None if s_aux is None else s_aux.float(),
         ).unflatten(0, (batch, q_len))
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, query, key, value, s_aux)  # type: ignore[no-untyped-call]
+        out = _NoGradient.apply(out, query, key, value, s_aux)
     return out, None
 
 

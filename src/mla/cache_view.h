@@ -9,7 +9,7 @@ namespace octavo::mla {
 
 // Checks all but the cache's scale. `dtype` is that of the data which the op reads beside it: a
 // part of the cache has this dtype, or is FP8.
-Cache view_cache(const Checker& check, const MlaCache& cache, DType dtype);
+Cache view_cache(const Checker& check, const MlaCache& given, DType dtype);
 
 inline int rotary_width(const Cache& cache) { return cache.rotary.data != nullptr ? kRotary : 0; }
 

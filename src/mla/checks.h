@@ -40,7 +40,7 @@ void check_rows(const Checker& check, const RunParams& params, int64_t needed);
 void set_table(RunParams& params, const Tensor& table);
 
 // Fills in the requests and the table of sparse attention.
-void check_slots(const Checker& check, const Tensor& slots, const Tensor& counts,
+void check_slots(const Checker& check, const Tensor& given, const Tensor& counts,
                  RunParams& params);
 
 }  // namespace octavo::mla

@@ -26,10 +26,10 @@ void concat_on_cpu(const mla::ConcatParams& p) {
 void concat_mla_keys(const Tensor& k_nope, const Tensor& k_rope, const Tensor& out,
                      const Tensor& num_rows, Stream stream) {
   const Checker check("concat_mla_keys", k_nope.device);
-  check.input("k_nope", k_nope,
-              {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3,
-               DType::kFloat8E5M2},
-              {kAny, kAny, kAny});
+  check.input(
+      "k_nope", k_nope,
+      {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3, DType::kFloat8E5M2},
+      {kAny, kAny, kAny});
   const int64_t tokens = k_nope.shape[0];
   const int64_t heads = k_nope.shape[1];
   const Tensor rope = k_rope.rank == 2 ? k_rope.unsqueeze(1) : k_rope;

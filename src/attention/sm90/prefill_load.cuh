@@ -129,6 +129,7 @@ class TileLoader {
     if (__all_sync(~0U, own != nullptr && units >> 32 == 0 &&
                             row_bytes == 128 * Cfg::stored_panels(side_))) {
       const char* first = head_ + 16 * chunk;
+      asm volatile("" : "+l"(first));  // Keeps the sum whole, so that a row takes one multiply-add.
 #pragma unroll
       for (int i = 0; i < num_rows; i += 4) {
         const uint32_t place = __shfl_sync(~0U, static_cast<uint32_t>(units), i + quarter);

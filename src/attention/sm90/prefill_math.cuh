@@ -46,9 +46,9 @@ class MathWarp {
       items_begun_ += ends_item ? 1 : 0;
       bool goes_on = true;
       if (ends_item) {
-        totals() = Results(out_, softmax_.rows(), logits_.scale(p_)).totals();
         begin_item();
         goes_on = __any_sync(~0U, tiles_left_ > 0);
+        if (Cfg::kGeneral || !goes_on) switch_rows(goes_on);
       }
       if (goes_on) {
 #pragma unroll 1
@@ -110,8 +110,13 @@ class MathWarp {
     tiles_left_ = work.num_tiles;
     if (__any_sync(~0U, tiles_left_ == 0)) return;
     tile_key_ = work.last_tile_key;
-    logits_.start(p_, work, lane_row());
     smem_.q_ring.wait_filled(items_begun_ - 1);
+  }
+
+  // From one item's softmax to the next's. Plain logits let it wait until the products are issued.
+  __device__ __forceinline__ void switch_rows(bool goes_on) {
+    totals() = Results(out_, softmax_.rows(), logits_.scale(p_)).totals();
+    if (goes_on) logits_.start(p_, work(0), lane_row());
     softmax_ = {};
   }
 
@@ -197,19 +202,22 @@ class MathWarp {
     issue_scores();
     issue_output(has_weights, has_output);
     pass_turn();
+    if (!Cfg::kGeneral && !same_item) switch_rows(true);
     receive_scores();
+    // Wide heads with general logits have no registers for a first tile's own path.
+    const bool fresh = !same_item && !(Cfg::kGeneral && Cfg::kDim > 128);
     float keep[2];
     bool moves;
     if constexpr (kHasSpareWeights) {
       uint32_t next[kTileKeys / 4];
-      moves = softmax_.template add<T>(scores_, logits_.scale(p_), !same_item, next, keep);
+      moves = softmax_.template add<T>(scores_, logits_.scale(p_), fresh, next, keep);
       receive_output(has_weights);
       // ptxas would fold a plain copy away, and overwrite the weights while the product reads them.
 #pragma unroll
       for (int j = 0; j < kTileKeys / 4; ++j) weights_[j] = next[j] + args_.zero;
     } else {
       receive_output(has_weights);
-      moves = softmax_.template add<T>(scores_, logits_.scale(p_), !same_item, weights_, keep);
+      moves = softmax_.template add<T>(scores_, logits_.scale(p_), fresh, weights_, keep);
     }
     if (moves && same_item) [[unlikely]]
       cuda::scale_rows(out_, keep);

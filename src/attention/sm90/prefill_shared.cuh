@@ -32,7 +32,7 @@ struct Config {
   // The warpgroups start with equal shares of the registers, and may only trade them.
   static constexpr int kAllGroups = kThreads / 128;
   static constexpr int kRegisters = 512 / kAllGroups / 8 * 8 * kAllGroups;
-  static constexpr int kLoadRegisters = kGroups == 3 ? 32 : 40;
+  static constexpr int kLoadRegisters = kGroups == 3 && (kFp8 || !kGeneral) ? 32 : 40;
   static constexpr int kMathRegisters =
       (kRegisters - (kAllGroups - kGroups) * kLoadRegisters) / kGroups / 8 * 8;
 
@@ -61,6 +61,7 @@ struct alignas(16) Work {
   int split;
   int splits;
   int first_slot;
+  bool among_last;  // Of the run's items.
 };
 
 // A ring of buffers. Both sides count the buffers that they have used so far.

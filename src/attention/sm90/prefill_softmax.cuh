@@ -14,15 +14,21 @@ class HopefulSoftmax {
   __device__ __forceinline__ const cuda::Softmax& rows() const { return rows_; }
 
   // Rounds the scores' weights to T. Returns whether the warp must multiply its output by `keep`.
-  // `fresh` says that this is the object's first tile.
+  // `fresh` says that this is the object's first tile, which spares it a failed try.
   template <class T, int N>
   __device__ __forceinline__ bool add(const float (&scores)[N], float scale_log2, bool fresh,
                                       uint32_t (&weights)[N / 2], float (&keep)[2]) {
-    float sums[2] = {kInfinity, kInfinity};
-    if (!fresh) {
-      weigh<T>(scores, weights, sums,
-               [&](float score, int half) { return fmaf(score, scale_log2, -offsets_[half]); });
+    if (fresh) {
+      find_tops(scores, rows_.reference);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float offset = rows_.reference[half] * scale_log2;
+        offsets_[half] = fabsf(offset) <= cuda::Softmax::kLargeOffset ? offset : kAlwaysFails;
+      }
     }
+    float sums[2];
+    weigh<T>(scores, weights, sums,
+             [&](float score, int half) { return fmaf(score, scale_log2, -offsets_[half]); });
     const bool fails[2] = {!(sums[0] <= kLargestSum), !(sums[1] <= kLargestSum)};
     const bool moves = __any_sync(~0U, fails[0] || fails[1]);
     if (moves) [[unlikely]] {
