@@ -1,5 +1,6 @@
 """A call does no tuning and grows no cache. `octavo bench H5 H6` times it on a GPU."""
 
+import mmap
 import time
 import tracemalloc
 
@@ -39,8 +40,14 @@ def test_changing_arguments_leave_no_python_object_behind(device):
 
 def test_the_benchmark_sees_a_growing_cache():
     cache = []
+
+    def leak(_):
+        # New pages: the heap would first hand out what earlier tests have freed.
+        cache.append(mmap.mmap(-1, 1 << 18))
+        cache[-1].write(bytes([1]) * (1 << 18))
+
     with pytest.raises(WrongAnswer, match="memory grew"):
-        steady_timer(lambda i: cache.append(bytes([1]) * (1 << 18)), CPU, calls=400)
+        steady_timer(leak, CPU, calls=400)
 
 
 def test_the_benchmark_sees_a_call_that_slows_down(monkeypatch):
