@@ -1,6 +1,7 @@
 """Tuning on a Hopper GPU, and every variant that it may choose."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.gpu
 def _on_hopper():
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if os.environ.get("OCTAVO_PORTABLE") == "1":
+        pytest.skip("the portable kernel has no variants")
 
 
 def dense(m, dtype=E4M3):
