@@ -71,4 +71,19 @@ __device__ __forceinline__ const char* shuffle_pointer(const char* pointer, int 
   return reinterpret_cast<const char*>(__shfl_sync(~0U, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
+// Swaps rows and columns of the 4 x 4 words that a row's four lanes hold.
+__device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int step = 1; step <= 2; ++step) {
+    const bool upper = (threadIdx.x & step) != 0;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if ((low & step) != 0) continue;
+      const uint32_t got = __shfl_xor_sync(~0U, upper ? words[low] : words[low + step], step);
+      words[low] = upper ? got : words[low];
+      words[low + step] = upper ? words[low + step] : got;
+    }
+  }
+}
+
 }  // namespace octavo::ptx

@@ -1,69 +1,20 @@
-// Arithmetic on a warp's 16 rows, in the accumulator layout that mma and wgmma share: a lane holds
-// element i in row lane / 4 + 8 * half_of(i) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// A tile's rows, which warps hold as fragments (ptx/fragment.cuh).
 #pragma once
 
 #include "attention/run_params.h"
-#include "ptx/math.cuh"
+#include "ptx/fragment.cuh"
 
 namespace octavo::attention::cuda {
 
-__device__ __forceinline__ constexpr int half_of(int i) { return i >> 1 & 1; }
-
-// Across the four lanes of a row.
-__device__ __forceinline__ float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(~0U, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0U, x, 2));
-}
-
-__device__ __forceinline__ float row_sum(float x) {
-  x += __shfl_xor_sync(~0U, x, 1);
-  return x + __shfl_xor_sync(~0U, x, 2);
-}
-
-// This lane's share of the maximum of one of its rows.
-template <int N>
-__device__ __forceinline__ float lane_max(const float (&scores)[N], int half) {
-  float even = scores[2 * half];
-  float odd = scores[2 * half + 1];
-#pragma unroll
-  for (int i = 4 + 2 * half; i < N; i += 4) {
-    even = fmaxf(even, scores[i]);
-    odd = fmaxf(odd, scores[i + 1]);
-  }
-  return fmaxf(even, odd);
-}
-
-// Hides the keys from `limits` on, by selection: the scores there may be NaN.
-template <int N>
-__device__ __forceinline__ void mask(float (&scores)[N], int first_key, const int (&limits)[2]) {
-  const int first = first_key + 2 * (threadIdx.x % 4);
-  const int room[2] = {limits[0] - first, limits[1] - first};
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (8 * (i / 4) + i % 2 >= room[half_of(i)]) scores[i] = -kInfinity;
-  }
-}
-
-template <int N>
-__device__ __forceinline__ void scale_rows(float (&values)[N], const float (&factors)[2]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] *= factors[half_of(i)];
-}
-
-// Rounds to T. Each four registers are the A operand of 16 columns.
-template <class T, int N>
-__device__ __forceinline__ void narrow(const float* values, uint32_t (&pairs)[N]) {
-#pragma unroll
-  for (int j = 0; j < N; ++j) pairs[j] = ptx::pack_pair<T>(values[2 * j], values[2 * j + 1]);
-}
-
-// What to subtract in an exponent. A row that has seen no key has a maximum of -inf.
-__device__ __forceinline__ float finite_or_zero(float top) { return top == -kInfinity ? 0 : top; }
-
-// 1 / sum, or 0 for a row that has seen no key.
-__device__ __forceinline__ float inverse_or_zero(float sum) {
-  return sum == 0 ? 0 : __fdividef(1, sum);
-}
+using ptx::finite_or_zero;
+using ptx::half_of;
+using ptx::inverse_or_zero;
+using ptx::lane_max;
+using ptx::narrow;
+using ptx::row_max;
+using ptx::row_sum;
+using ptx::scale_rows;
+using ptx::shuffle_pointer;
 
 // The rows of a tile: `tokens` query tokens from row `first_row` of q, each with the heads of a
 // pack.
@@ -92,9 +43,5 @@ struct TileRows {
       *reinterpret_cast<float*>(address(p.lse, row)) = lse_log2 * p.lse_scale;
   }
 };
-
-__device__ __forceinline__ const char* shuffle_pointer(const char* pointer, int lane) {
-  return reinterpret_cast<const char*>(__shfl_sync(~0U, reinterpret_cast<uint64_t>(pointer), lane));
-}
 
 }  // namespace octavo::attention::cuda

@@ -1,5 +1,5 @@
 // A tile of query rows against a range of keys, and what masks and general logits do to its scores,
-// which are in the layout of fragments.cuh.
+// which are in the layout of ptx/fragment.cuh.
 #pragma once
 
 #include "attention/cuda/fragments.cuh"

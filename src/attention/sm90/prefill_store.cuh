@@ -14,22 +14,6 @@ struct WarpPart {
   int first_channel;
 };
 
-// The four lanes of a row swap words, so that lane i gets word i of each.
-__device__ __forceinline__ uint4 transpose_quad(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (threadIdx.x & bit) != 0;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if ((low & bit) != 0) continue;
-      const uint32_t got = __shfl_xor_sync(~0U, upper ? words[low] : words[low + bit], bit);
-      words[low] = upper ? got : words[low];
-      words[low + bit] = upper ? words[low + bit] : got;
-    }
-  }
-  return {words[0], words[1], words[2], words[3]};
-}
-
 // Where a lane's two rows go, and what multiplies them.
 struct RowTargets {
   char* addresses[2];  // Of the warp's first channel. Null for a row that does not exist.
@@ -91,7 +75,8 @@ __device__ __forceinline__ void store_shuffled(const float (&out)[N], const RowT
       uint32_t pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) pairs[j] = targets.pair<T>(out, 4 * d + j, half);
-      const uint4 value = transpose_quad(pairs);
+      ptx::transpose_in_quad(pairs);
+      const uint4 value{pairs[0], pairs[1], pairs[2], pairs[3]};
       if (targets.addresses[half] == nullptr || 32 * d + 8 * chunk >= targets.channels) continue;
       __stcg(reinterpret_cast<uint4*>(targets.addresses[half]) + chunk + 4 * d, value);
     }

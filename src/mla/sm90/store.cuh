@@ -34,21 +34,6 @@ __device__ __forceinline__ void store_partial(const RunParams& p, const Share& s
   }
 }
 
-// Swaps rows and columns of the 4 x 4 words that a row's four lanes hold.
-__device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int step = 1; step <= 2; ++step) {
-    const bool upper = (threadIdx.x & step) != 0;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if ((low & step) != 0) continue;
-      const uint32_t got = __shfl_xor_sync(~0U, upper ? words[low] : words[low + step], step);
-      words[low] = upper ? got : words[low];
-      words[low + step] = upper ? words[low + step] : got;
-    }
-  }
-}
-
 template <class T>
 __device__ __forceinline__ void store_output(const RunParams& p, const Tile& tile,
                                              const float (&values)[kLatent / 4]) {
@@ -64,7 +49,7 @@ __device__ __forceinline__ void store_output(const RunParams& p, const Tile& til
 #pragma unroll
     for (int i = half; i < kLatent / 8; i += 8) {
       uint32_t words[4] = {pairs[i], pairs[i + 2], pairs[i + 4], pairs[i + 6]};
-      transpose_in_quad(words);
+      ptx::transpose_in_quad(words);
       if (exists) to[i / 8 * 4] = {words[0], words[1], words[2], words[3]};
     }
   }

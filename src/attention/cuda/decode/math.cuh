@@ -55,7 +55,7 @@ class Accumulator {
       if (p_.general_logits) work_.make_logits(p_, scores, row, first_key);
       hide_all_but(scores, work_.visible<Cfg::kKeys, 2>(p_, smem_.mask_rows, row, first_key));
     } else if (first_key + Cfg::kKeys > key_end) {
-      mask(scores, first_key, {key_end, key_end});
+      ptx::mask(scores, first_key, {key_end, key_end});
     }
     float keep[2];
     if (softmax_.add(scores, work_.scale, keep)) scale_rows(out_, keep);
