@@ -138,7 +138,7 @@ def tokens_in(batch, slots):
 def check(case, expected, q, results, unspecified):
     if q.dtype == torch.float16 and case.on_gpu:
         # A weight below 2^-14 is subnormal, so it errs by up to 2^-25 however small it is. That
-        # shows where the best key's value is 0. As in the reference, with values of up to 4.
+        # shows where the best key's value is 0. Eight deviations, for scaled values near 4.
         steps = 4 * 2.0**-25 * 4 * math.sqrt(max(expected.kv_lens, default=0))
         expected.out_error += steps * (expected.out_error > 0)
     unspecified = unspecified if case.outcome == "fault" else ()
@@ -146,7 +146,11 @@ def check(case, expected, q, results, unspecified):
 
 
 def compare(case, results, q, keys, values, q_lens, kv_lens, unspecified=(), **options):
-    """With `is_merged`, parts of the result were rounded before the whole was."""
+    """With `is_merged`, parts of the result were rounded before the whole was.
+
+    That is one more rounding of the whole where the parts agree in sign. Where they cancel, each is
+    of the size of the root of its squared terms, for which the bound on the weights has room.
+    """
     is_merged = options.pop("is_merged", False)
     device = case.device if options.get("soft_cap") else "cpu"
     tensors, options, results = moved(((q, keys, values), options, results), device)

@@ -10,6 +10,7 @@ import torch
 import octavo
 from attention.batch import cpu_threads, sized
 from fuzz.runner import PROPERTIES, CaseFailed, run_case
+from moe import reference as moe
 
 # What is public but computes nothing from tensors.
 NOT_OPS = {"Experts", "Rotary", "PoolCapacities", "check", "features", "register_transformers"}
@@ -67,3 +68,15 @@ def test_a_flawed_op_is_caught(monkeypatch, flaw, words):
         for seed in range(10):
             run_case("rms_norm", seed, "cpu")
     assert re.search(words, str(failure.value.__cause__))
+
+
+@pytest.mark.parametrize("kind", ["fp16", "tensor"])
+def test_the_layers_bound_allows_subnormal_steps_and_no_flush_to_zero(device, kind):
+    """Of eight squared ReLUs, often only one is positive, and tiny."""
+    experts = moe.random_experts(kind, 1, 16, 8, device, "relu_squared")
+    batch = moe.random_batch(experts, 20_000, 1)
+    out = octavo.fused_moe(*batch, experts)
+    moe.assert_is_layer(out, *batch, experts)
+    is_tiny = out.abs().amax(1, keepdim=True) < torch.finfo(experts.w1.dtype).smallest_normal
+    with pytest.raises(AssertionError, match="are off"):
+        moe.assert_is_layer(out * ~is_tiny, *batch, experts)

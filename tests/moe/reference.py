@@ -64,39 +64,75 @@ def _activate(e, expert, sums):
     return gate * (_of(e.alpha, expert, 1) * gate).sigmoid() * (up + _of(e.beta, expert, 0))
 
 
-def layer(x, ids, weights, e, x_scale=None):
-    """The exact output, and for each element the root of the sum of its squared terms."""
+def _inner(e, expert, sums):
+    """What the second product reads, before it is rounded."""
+    inner = _activate(e, expert, sums)
+    if e.inner_gain is None:
+        return inner
+    return (inner * _of(e.inner_gain, expert)).clamp(-448, 448)
+
+
+def _drift(e, expert, sums, error):
+    """How far `error` in the first product's sums moves `_inner`, with gate and up either way."""
+    opposed = error.clone()
+    opposed[:, : sums.shape[1] // 2] *= -1
+    moved = [_inner(e, expert, sums + step) for step in (error, -error, opposed, -opposed)]
+    return (torch.stack(moved) - _inner(e, expert, sums)).abs().amax(0)
+
+
+def _inner_scales(e, inner):
+    """Without a gain, each block of FP8 activations is scaled to fill the type."""
+    if e.w1.dtype != E4M3 or e.inner_gain is not None:
+        return 1.0
+    largest = [block.amax(1, keepdim=True).expand_as(block) for block in inner.abs().split(128, 1)]
+    return torch.cat(largest, 1) / 448
+
+
+def _rounding(values, dtype, scale=1.0):
+    """The most that storing `values / scale` moves them. Subnormal steps do not shrink."""
+    sizes = values.abs()
+    least = scale * torch.finfo(dtype).smallest_normal
+    return torch.minimum(ROUNDING[dtype] * sizes.clamp(min=least), sizes)
+
+
+def layer(x, ids, weights, e, x_scale, dtype):
+    """The exact output, and two errors that each element may have before it is rounded to `dtype`.
+
+    The first comes from rounding each activation to the experts' type and each expert's result to
+    `dtype`: the root of the sum of their squared bounds. The second comes from the products' sums.
+    """
     if e.w1.dtype == E4M3 and x.element_size() == 2:
         x, x_scale = octavo.quantize_fp8(x)
     x = widened(x, x_scale)
-    exact, squares = torch.zeros_like(x), torch.zeros_like(x)
+    exact, rounding, summing = x.new_zeros((3, *x.shape))
     for expert in range(len(e.w1)):
         tokens, slots = (ids == e.first + expert).nonzero(as_tuple=True)
         if len(tokens) == 0:
             continue
-        w1 = widened(e.w1[expert], _of(e.w1_scale, expert))
-        w2 = widened(e.w2[expert], _of(e.w2_scale, expert))
-        inner = _activate(e, expert, x[tokens] @ w1.T + _of(e.w1_bias, expert, 0))
-        if e.inner_gain is not None:
-            inner = (inner * _of(e.inner_gain, expert)).clamp(-448, 448)
-        result = inner @ w2.T + _of(e.w2_bias, expert, 0)
+        w1 = widened(e.w1[expert], _of(e.w1_scale, expert)).T
+        w2 = widened(e.w2[expert], _of(e.w2_scale, expert)).T
+        sums = x[tokens] @ w1 + _of(e.w1_bias, expert, 0)
+        inner = _inner(e, expert, sums)
+        result = inner @ w2 + _of(e.w2_bias, expert, 0)
         weight = weights[tokens, slots, None].double()
         exact.index_add_(0, tokens, weight * result)
-        # An expert's result is rounded to 16 bits, which FP8's own bound dwarfs.
-        share = ROUNDING[BF16] / ROUNDING[E4M3] if e.w1.dtype == E4M3 else 1
-        terms = inner.square() @ w2.square().T + (share * result).square()
-        squares.index_add_(0, tokens, weight.square() * terms)
-    return exact, squares.sqrt()
+
+        stored = _rounding(inner, e.w1.dtype, _inner_scales(e, inner))
+        squares = stored.square() @ w2.square() + _rounding(result, dtype).square()
+        rounding.index_add_(0, tokens, weight.square() * squares)
+        share = summing_error(e.w1)
+        drift = _drift(e, expert, sums, share * (x[tokens].square() @ w1.square()).sqrt())
+        squares = (drift.square() + (share * inner).square()) @ w2.square()
+        summing.index_add_(0, tokens, weight.square() * squares)
+    return exact, rounding.sqrt(), summing.sqrt()
 
 
 def assert_is_layer(found, x, ids, weights, experts, x_scale=None, *, has_few_terms=False):
-    """Each term is rounded once, to the experts' type.
+    """Roundings are independent and average 0.42 of their bound, so three bounds are 7 deviations.
 
-    Such errors are independent and average 0.42 of their bound, so three bounds are 7 deviations.
     The norm is held to a much closer margin, which holds once there are terms enough to average.
     """
-    exact, spread = layer(x, ids, weights, experts, x_scale)
-    bound = ROUNDING[experts.w1.dtype]
-    assert_within(found, exact, (3 * bound + summing_error(experts.w1)) * spread)
-    allowed = 0.6 * (bound * spread.norm() + ROUNDING[found.dtype] * exact.norm())
+    exact, rounding, summing = layer(x, ids, weights, experts, x_scale, found.dtype)
+    assert_within(found, exact, 3 * rounding + summing)
+    allowed = 0.6 * (rounding.norm() + _rounding(exact, found.dtype).norm())
     assert has_few_terms or exact.numel() < 100 or (found.double() - exact).norm() <= allowed
