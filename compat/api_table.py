@@ -79,15 +79,15 @@ OTHER_MODULES = """artifacts cute_dsl fi_trace gdn_decode gdn_prefill green_ctx 
 _ATTENTION = "[(more)](flashinfer.md#how-attention-differs)"
 _OTHER = "[(more)](flashinfer.md#how-the-other-attention-names-differ)"
 _PAGES = "[(more)](flashinfer.md#how-page-and-cascade-differ)"
-_PRODUCTS = "[(more)](gemm-and-moe.md#the-flashinfer-names)"
+_PRODUCTS = "[(more)](flashinfer.md#products-and-moe)"
 # How a name differs. The first pattern that matches counts.
 NOTES = {
     "*RangesWrapper": f"Runs under a custom mask, and has no graph mode {_OTHER}",
     "*POD*": f"Two runs, one after the other {_OTHER}",
     "*SparseAttentionWrapper": f"Refuses ALiBi {_OTHER}",
     "MultiLevel*": f"With several levels, refuses a window and ALiBi {_OTHER}",
-    "*MLA*Wrapper": "`plan` does not wait for the GPU [(more)](mla.md#the-flashinfer-names)",
-    "*_cache_mla": "Runs on every device [(more)](mla.md#the-flashinfer-names)",
+    "*MLA*Wrapper": "`plan` does not wait for the GPU [(more)](flashinfer.md#mla)",
+    "*_cache_mla": "Runs on every device [(more)](flashinfer.md#mla)",
     "*Batch*": f"`plan` does not wait for the GPU, and extra rows are padding {_ATTENTION}",
     "single_*": f"ALiBi follows the query's position {_ATTENTION}",
     "fast_decode_plan": "Reads the lengths on the device [(more)](flashinfer.md#internals)",
@@ -98,17 +98,17 @@ NOTES = {
     "get_batch_indices_positions": f"Padding gets position 0 {_PAGES}",
     "get_seq_lens": f"A request with no pages has length 0 {_PAGES}",
     "merge_state*": f"An LSE of +inf marks an empty state too {_PAGES}",
-    "*sampling_from_*": "A seed gives other tokens [(more)](sampling.md#the-flashinfer-names)",
-    "chain_*": "A seed gives other tokens [(more)](sampling.md#the-flashinfer-names)",
-    "softmax": "A temperature of 0 is greedy [(more)](sampling.md#the-flashinfer-names)",
-    "*rope_quantize*": "Up to four launches [(more)](layers.md#the-flashinfer-names)",
-    "*with_cos_sin*": "A bad position is a fault [(more)](layers.md#the-flashinfer-names)",
+    "*sampling_from_*": "A seed gives other tokens [(more)](flashinfer.md#sampling)",
+    "chain_*": "A seed gives other tokens [(more)](flashinfer.md#sampling)",
+    "softmax": "A temperature of 0 is greedy [(more)](flashinfer.md#sampling)",
+    "*rope_quantize*": "Up to four launches [(more)](flashinfer.md#layer-ops)",
+    "*with_cos_sin*": "A bad position is a fault [(more)](flashinfer.md#layer-ops)",
     "cutlass_fused_moe": f"No FP4, MXFP8 or minimum-latency mode {_PRODUCTS}",
     "fp8_blockscale_*": f"Does not quantise two bfloat16 operands {_PRODUCTS}",
     "gemm_fp8_nt_groupwise": f"Only blocks of 1 or 128 {_PRODUCTS}",
-    "AutoTuner": "Has its own file format [(more)](tuning.md#the-flashinfer-names)",
-    "autotune": "Has its own file format [(more)](tuning.md#the-flashinfer-names)",
-    "autotune_v2": "`strict_replay` finds no misses [(more)](tuning.md#the-flashinfer-names)",
+    "AutoTuner": "Has its own file format [(more)](flashinfer.md#tuning)",
+    "autotune": "Has its own file format [(more)](flashinfer.md#tuning)",
+    "autotune_v2": "`strict_replay` finds no misses [(more)](flashinfer.md#tuning)",
     "CommBackend": "An empty base class",
     "FP4Tensor": "No function accepts one",
     "check_cuda_arch": "Does nothing",
