@@ -10,11 +10,12 @@ import argparse
 import enum
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import octavo
+from flashinfer import __main__ as flashinfer_command
 from octavo._cli import build_parser
 from public_names import definitions, members, modules, parameters
 
@@ -71,21 +72,25 @@ def _headers() -> Iterator[str]:
         yield from (line.rstrip() for line in code.splitlines() if line.strip())
 
 
-def snapshots() -> dict[Path, str]:
-    features = sorted(name for name in octavo.features() if not name.startswith("cuda"))
-    lines: dict[str, Iterable[str]] = {
-        "octavo": [
-            *_package("octavo"),
-            *(f"feature {name}" for name in features),
-            *_command(build_parser()),
-            *_variables(),
-        ],
-        "flashinfer": _package("flashinfer"),
-        "cpp": _headers(),
-    }
-    return {ROOT / f"tests/api/{name}.txt": "\n".join([*text, ""]) for name, text in lines.items()}
+def _octavo() -> Iterator[str]:
+    yield from _package("octavo")
+    yield from (f"feature {n}" for n in sorted(octavo.features()) if not n.startswith("cuda"))
+    yield from _command(build_parser())
+    yield from _variables()
+
+
+def _flashinfer() -> Iterator[str]:
+    yield from _package("flashinfer")
+    yield from _command(flashinfer_command.build_parser())
+
+
+INTERFACES = {"octavo": _octavo, "flashinfer": _flashinfer, "cpp": _headers}
+
+
+def record_of(interface: str) -> Path:
+    return ROOT / f"tests/api/{interface}.txt"
 
 
 if __name__ == "__main__":
-    for path, text in snapshots().items():
-        path.write_text(text)
+    for interface, lines in INTERFACES.items():
+        record_of(interface).write_text("\n".join([*lines(), ""]))

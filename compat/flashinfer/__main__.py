@@ -46,7 +46,7 @@ def _check_engine(folder: Path, show_all: bool) -> int:
     return 1 if failed else 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="flashinfer", description="FlashInfer's Python interface, served by Octavo."
     )
@@ -57,6 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     check.add_argument("engine", help="an installed package, such as vllm, or a path")
     check.add_argument("--all", action="store_true", help="list the optional names too")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     args = parser.parse_args(argv)
     if args.command == "show-config":
         return _show_config()

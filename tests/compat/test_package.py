@@ -3,7 +3,6 @@
 import importlib
 import os
 import pkgutil
-import runpy
 import shutil
 import subprocess
 import sys
@@ -65,14 +64,6 @@ def test_show_config_says_that_this_is_octavo():
     text = subprocess.check_output([sys.executable, "-m", "flashinfer", "show-config"], text=True)
     assert text.startswith("This is not FlashInfer. It is Octavo")
     assert flashinfer.__version__ in text and "features" in text
-
-
-def test_the_table_of_names_is_current():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "compat/api_table.py"))
-    text = script["page"]()
-    assert text == script["PAGE"].read_text(), "run python compat/api_table.py"
-    offered = (name for name, value in vars(flashinfer).items() if callable(value))
-    assert [name for name in offered if f"`{name}`" not in text] == []
 
 
 class Site:

@@ -19,8 +19,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "flashinfer-api.md"
 HEAD = """\
 # FlashInfer's API, name by name
 
-`python compat/api_table.py` writes this page from the code. It lists what FlashInfer 0.6.18 exports
-at the top level, and the other names that engines use.
+`python tools/flashinfer_table.py` writes this page from the code. It lists what FlashInfer 0.6.18
+exports at the top level, and the other names that engines use.
 
 | Status | Meaning |
 |---|---|
