@@ -6,6 +6,7 @@ Outputs are allocated with `size=`: torch takes a microsecond longer over a shap
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TypeVar
 
 import torch
@@ -27,8 +28,15 @@ def new_like(op: str, name: str, value: object) -> Tensor:
     return torch.empty_like(as_tensor(op, name, value), memory_format=torch.contiguous_format)
 
 
-def as_pair(op: str, out: tuple[_Item, _Item]) -> tuple[_Item, _Item]:
+def result_width(k: object, most: int) -> int:
+    """The columns of an output for the k best. A bad k gets none, and the native call's error."""
+    return int(k) if isinstance(k, (int, Integral)) and 0 <= int(k) <= most else 0
+
+
+def as_pair(op: str, out: tuple[_Item, _Item] | None) -> tuple[_Item | None, _Item | None]:
     """For the `out` of an op with two results."""
+    if out is None:
+        return None, None
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise TypeError(f"{op}: out must be a pair of tensors, got {type(out).__name__}")
     return out

@@ -17,7 +17,7 @@ def quantize_fp8(
     x: Tensor,
     *,
     square: bool = False,
-    out: tuple[Tensor | None, Tensor | None] = (None, None),
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     num_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x` in float8_e4m3fn, and the float32 scale of each block: max|x| / 448.

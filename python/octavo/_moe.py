@@ -8,13 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ._arguments import as_pair, as_tensor
+from ._arguments import as_pair, as_tensor, result_width
 from ._gemm import result_dtype, with_scratch
 from ._native import lib
 
 # In the order of the enums in octavo/moe.h.
 _SCORINGS = ("softmax", "sigmoid")
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu_squared", "identity")
+_MAX_TOP_K = 32
 
 
 def route(
@@ -27,7 +28,7 @@ def route(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
-    out: tuple[Tensor | None, Tensor | None] = (None, None),
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     num_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The ids and the weights of each token's `top_k` experts, the best first.
@@ -48,9 +49,7 @@ def route(
     """
     ids, weights = as_pair("route", out)
     if ids is None or weights is None:
-        # The native call refuses a bad top_k by name.
-        width = top_k if isinstance(top_k, int) and 0 <= top_k <= 1 << 10 else 0
-        shape = (*as_tensor("route", "logits", logits).shape[:1], width)
+        shape = (*as_tensor("route", "logits", logits).shape[:1], result_width(top_k, _MAX_TOP_K))
         ids = logits.new_empty(size=shape, dtype=torch.int32) if ids is None else ids
         weights = logits.new_empty(size=shape, dtype=torch.float32) if weights is None else weights
     lib.route(
@@ -82,7 +81,7 @@ class Experts:
         w1_bias: [experts, rows of w1].
         w2_bias: [experts, hidden].
         activation: "silu", "gelu" and "gelu_tanh" are gated, and the others are not.
-        up_first: The up half of `w1` comes before its gate half.
+        up_first: With a gate, the up half of `w1` comes before its gate half.
         alpha, beta, limit: For SiLU; float32, one or one for each expert. With
             g = min(gate, limit), the activation is
             g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta).

@@ -43,7 +43,7 @@ def rope(
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    out: tuple[Tensor | None, Tensor | None] = (None, None),
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     q_scale: float | Tensor | None = None,
     k_scale: float | Tensor | None = None,
     num_rows: Tensor | None = None,

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
-from ._arguments import as_pair, as_tensor
+from ._arguments import as_pair, as_tensor, result_width
 from ._native import lib
 
 _NO_WINDOW = (None, None, None, None, None, None, 1, None)
@@ -20,7 +18,7 @@ def top_k(
     *,
     sorted: bool = False,
     prefer_last: bool = False,
-    out: tuple[Tensor, Tensor] | None = None,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     num_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The k best values of each row of `scores`, [rows, width], and their int32 positions.
@@ -33,10 +31,11 @@ def top_k(
         out: Where to write the values and the positions, which may be int64.
         num_rows: One integer on the device. Rows from there on are left untouched.
     """
-    if out is None:
-        shape = _result_shape(scores, k)
-        out = scores.new_empty(size=shape), scores.new_empty(size=shape, dtype=torch.int32)
     values, indices = as_pair("top_k", out)
+    if values is None or indices is None:
+        shape = _result_shape(scores, k)
+        values = scores.new_empty(size=shape) if values is None else values
+        indices = scores.new_empty(size=shape, dtype=torch.int32) if indices is None else indices
     lib.top_k(scores, k, indices, values, sorted, prefer_last, *_NO_WINDOW, num_rows)
     return values, indices
 
@@ -69,7 +68,8 @@ def top_k_indices(
             ``page = page_table[table_rows[i], table_starts[i] + p // page_size]``.
         table_rows: Default: i.
         table_starts: Default: 0.
-        positions: [rows, k], filled with the positions themselves.
+        out: [rows, k]; int32 or int64.
+        positions: A second output like `out`, for the positions themselves.
     """
     if out is None:
         shape = _result_shape(scores, k)
@@ -80,6 +80,4 @@ def top_k_indices(
 
 
 def _result_shape(scores: Tensor, k: object) -> tuple[int, ...]:
-    """A bad k gets an empty result, and its error from the native call."""
-    width = int(k) if isinstance(k, Integral) and 0 <= int(k) <= _MAX_K else 0
-    return (*as_tensor("top_k", "scores", scores).shape[:1], width)
+    return (*as_tensor("top_k", "scores", scores).shape[:1], result_width(k, _MAX_K))

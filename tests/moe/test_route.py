@@ -1,5 +1,6 @@
 """Routing against float64."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,6 +70,10 @@ def test_groups_and_bias(device, dtype, experts, num_groups, top_groups, scoring
     bias = (torch.randn(experts) / 4 - 1).to(dtype).to(device) if biased else None
     groups = {"num_groups": num_groups, "top_groups": top_groups}
     check(logits, 8, scoring=scoring, bias=bias, scale=2.5, **groups)
+
+
+def test_top_k_may_be_a_numpy_integer(device):
+    check(torch.randn(5, 8, device=device), np.int64(2))
 
 
 def test_ties_go_to_the_lower_id(device):

@@ -65,6 +65,16 @@ def test_k_may_be_a_numpy_integer(device, k):
     assert octavo.top_k_indices(scores, k).tolist() == [[1, 3]]
 
 
+@pytest.mark.parametrize("given", [0, 1])
+def test_one_output_may_be_left_out(device, given):
+    scores = torch.tensor([[1.0, 5, 2, 9]], device=device)
+    out = [None, None]
+    out[given] = scores.new_zeros((1, 2), dtype=[torch.float32, torch.int64][given])
+    found = octavo.top_k(scores, 2, out=out)
+    assert found[given] is out[given]
+    assert [part.tolist() for part in found] == [[[5, 9]], [[1, 3]]]
+
+
 def test_a_million_scores(device):
     expect_top_k(torch.randn(1, 2**20 + 5), 3000, device, sorted=True)
 
