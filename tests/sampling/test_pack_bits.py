@@ -1,3 +1,5 @@
+"""`pack_bits`."""
+
 import numpy as np
 import pytest
 import torch

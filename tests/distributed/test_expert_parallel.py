@@ -1,17 +1,13 @@
-"""Two expert-parallel processes, over gloo on loopback, against one."""
+"""Two expert-parallel processes against one."""
 
 import dataclasses
-import datetime
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import octavo
+from distributed.ranks import run_ranks
 from flashinfer import autotuner
 from moe.reference import random_batch, random_experts
 from octavo import _tuning
@@ -36,7 +32,7 @@ def assert_equals_one_process(found, batch, experts):
     assert ((found - whole).abs() <= 2**-8 * (shares + 2 * whole.abs())).all()
 
 
-def layers(rank):
+def layers(rank, world):
     for kind, hidden in (("bf16", 100), ("block", 256)):
         experts = random_experts(kind, 8, hidden, 128, "cpu")
         experts.w2_bias = torch.randn(8, hidden)
@@ -52,7 +48,7 @@ def layers(rank):
             assert len(expert_parallel_moe(*none, mine, tokens_per_rank=tokens_per_rank)) == 0
 
 
-def refusals(rank):
+def refusals(rank, world):
     experts = random_experts("bf16", 8, 16, 16, "cpu")
     (x, ids, weights), mine = random_batch(experts, 4, 2), share_of(experts, rank)
     with pytest.raises(ValueError, match="x must have at most 3 tokens, got 4"):
@@ -69,7 +65,7 @@ def refusals(rank):
         expert_parallel_moe(x, ids, weights, mine, tokens_per_rank=4)
 
 
-def tuning(rank):
+def tuning(rank, world):
     pose(setattr)
     (owner,) = _tuning.owners()
     key = (0, 1, 1, 0, 0, 1, 64, 128)
@@ -79,30 +75,6 @@ def tuning(rank):
     assert entries() == [(*key, 128, 0), (*key, 256, 1), (*key, 257, 1)]
 
 
-def test_two_processes_equal_one(tmp_path):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, str(Path(__file__)), str(tmp_path / "store")]
-    ranks = [
-        subprocess.Popen([*command, str(rank)], env=env, stderr=subprocess.PIPE, text=True)
-        for rank in range(RANKS)
-    ]
-    try:
-        errors = [rank.communicate(timeout=300)[1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0] * RANKS, "\n".join(errors)
-
-
-if __name__ == "__main__":
-    dist.init_process_group(
-        "gloo",
-        init_method=f"file://{sys.argv[1]}",
-        rank=int(sys.argv[2]),
-        world_size=RANKS,
-        timeout=datetime.timedelta(seconds=120),
-    )
-    torch.manual_seed(0)
-    for part in (layers, refusals, tuning):
-        part(dist.get_rank())
-    dist.destroy_process_group()
+@pytest.mark.parametrize("part", [layers, refusals, tuning])
+def test_two_ranks(part, tmp_path):
+    run_ranks(part, RANKS, tmp_path)
