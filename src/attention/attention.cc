@@ -15,7 +15,6 @@
 #include "batch/convert.h"
 #include "batch/owner.h"
 #include "core/gpu.h"
-#include "core/gpu_switch.h"
 #include "core/parallel.h"
 #include "octavo/limits.h"
 #include "simd/dispatch.h"

@@ -1,8 +1,8 @@
 #include "octavo/runtime.h"
 
 #include "binding/call.h"
-#include "core/fork.h"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
+#include "core/parallel.h"
 #include "octavo/attention.h"
 #include "octavo/error.h"
 

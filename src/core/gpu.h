@@ -23,6 +23,17 @@ struct Facts {
 // Cached. Throws if the build or the machine has no such GPU.
 const Facts& facts(int device);
 
+// What a block may have on sm_86, sm_89 and sm_120.
+inline constexpr int kLeastSmemBytes = 99 * 1024;
+
+// Runs any GPU as the least capable of the supported ones: `facts` reports sm_80 and
+// kLeastSmemBytes, and a launch that needs more fails as it would there. OCTAVO_PORTABLE=1 does so
+// for a whole process. Returns the setting before. Plans do not outlive a change.
+bool force_portable(bool on);
+
+// Whether the kernels in the sm90 folders may run.
+bool is_hopper(int device);
+
 // Makes a GPU current until the end of the scope. Throws in a CPU-only build.
 class Scope {
  public:

@@ -1,6 +1,5 @@
 // gpu.h for a CPU-only build.
 #include "core/gpu.h"
-#include "core/gpu_switch.h"
 #include "octavo/error.h"
 #include "octavo/runtime.h"
 

@@ -5,8 +5,6 @@
 
 #include <atomic>
 
-#include "core/fork.h"
-
 namespace octavo {
 namespace {
 

@@ -1,6 +1,6 @@
 #include "gemm/steps.h"
 
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 #include "gemm/tuner.h"
 #include "gemm/tuning.h"
 

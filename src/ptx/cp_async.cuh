@@ -1,11 +1,13 @@
-// Asynchronous 16-byte copies from global to shared memory, past L1.
+// Asynchronous copies from global to shared memory, by each thread for itself.
 #pragma once
 
 #include <cstdint>
 
+#include "ptx/barrier.cuh"
+
 namespace octavo::ptx {
 
-// Writes zeros, and reads nothing, unless `valid`.
+// Sixteen bytes, past L1. Writes zeros, and reads nothing, unless `valid`.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool valid) {
   asm volatile(
       "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
@@ -23,6 +25,29 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool v
       : "memory");
 }
 
+// Eight bytes, through L1. Writes zeros, and reads nothing, unless `valid`.
+__device__ __forceinline__ void copy_async_8(uint32_t to, const void* from, bool valid) {
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+      "cp.async.ca.shared.global [%0], [%1], 8, skip;\n}" ::"r"(to),
+      "l"(from), "r"(int{valid})
+      : "memory");
+}
+
+// As copy_async, and has L2 fetch all of the 128-byte line.
+__device__ __forceinline__ void copy_async_with_line(uint32_t to, const void* from, bool valid) {
+  asm volatile(
+      "{\n.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;\n}" ::"r"(to),
+      "l"(from), "r"(int{valid})
+      : "memory");
+}
+
+// copy_async for 4 bytes, through L1.
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 // Closes this thread's group of copies, which may be empty.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -38,6 +63,12 @@ __device__ __forceinline__ void wait_for_copies() {
 // include this arrival.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Keeps the barrier's current phase from ending until this thread's copies so far have landed. It
+// is no arrival, and must come before the last one.
+__device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier.address()) : "memory");
 }
 
 }  // namespace octavo::ptx

@@ -1,5 +1,8 @@
-// Programmatic dependent launch. Before sm_90 kernels do not overlap, and these do nothing.
+// Where and when a block runs. Before sm_90 kernels do not overlap, and the two calls of
+// programmatic dependent launch do nothing.
 #pragma once
+
+#include <cstdint>
 
 namespace octavo::ptx {
 
@@ -15,6 +18,13 @@ __device__ __forceinline__ void release_next_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Only a hint: the numbers may have gaps, and a thread that is preempted may resume elsewhere.
+__device__ __forceinline__ uint32_t sm_number() {
+  uint32_t number;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
+  return number;
 }
 
 }  // namespace octavo::ptx

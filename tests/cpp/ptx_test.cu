@@ -3,16 +3,12 @@
 #include <set>
 
 #include "gpu_fixture.cuh"
-#include "ptx/bulk_prefetch.cuh"
-#include "ptx/compare.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/math.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
-#include "ptx/sm_number.cuh"
-#include "ptx/tanh.cuh"
 
 namespace octavo::testing {
 namespace {

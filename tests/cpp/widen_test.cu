@@ -6,7 +6,6 @@
 #include "core/float8.h"
 #include "gpu_fixture.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/cp_async_narrow.cuh"
 #include "ptx/shared.cuh"
 
 namespace octavo::testing {

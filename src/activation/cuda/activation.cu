@@ -5,7 +5,6 @@
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "ptx/math.cuh"
-#include "ptx/reciprocal.cuh"
 
 namespace octavo::activation {
 namespace {

@@ -4,7 +4,7 @@
 #include "attention/cuda/variants.cuh"
 #include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 
 namespace octavo::attention::cuda {
 namespace {

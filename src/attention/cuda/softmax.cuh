@@ -4,7 +4,7 @@
 #include "attention/cuda/fragments.cuh"
 #include "core/weigher.h"
 #include "ptx/global.cuh"
-#include "ptx/opaque.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::attention::cuda {
 

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "attention/cuda/fragments.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/shared.cuh"
-#include "ptx/uniform.cuh"
 
 namespace octavo::attention::cuda {
 

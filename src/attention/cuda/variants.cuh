@@ -9,7 +9,7 @@
 
 #include "attention/cuda/kernel_args.cuh"
 #include "core/cuda/launch.cuh"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 
 namespace octavo::attention::cuda {
 

@@ -3,7 +3,6 @@
 
 #include "attention/sm90/prefill_places.cuh"
 #include "ptx/tma.cuh"
-#include "ptx/tma_unhinted.cuh"
 
 namespace octavo::attention::sm90 {
 

@@ -4,10 +4,8 @@
 
 #include "attention/sm90/prefill_places.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/opaque.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/tma.cuh"
-#include "ptx/tma_unhinted.cuh"
-#include "ptx/uniform.cuh"
 
 namespace octavo::attention::sm90 {
 

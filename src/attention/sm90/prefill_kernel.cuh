@@ -16,8 +16,8 @@
 #include "attention/sm90/prefill_schedule.cuh"
 #include "attention/sm90/prefill_widen.cuh"
 #include "core/cuda/launch.cuh"
+#include "ptx/global.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/ordering.cuh"
 
 namespace octavo::attention::sm90 {
 

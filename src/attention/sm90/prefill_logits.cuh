@@ -4,7 +4,7 @@
 
 #include "attention/sm90/prefill_custom_mask.cuh"
 #include "attention/sm90/prefill_shared.cuh"
-#include "ptx/tanh.cuh"
+#include "ptx/math.cuh"
 
 namespace octavo::attention::sm90 {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/sm90/prefill_shared.cuh"
-#include "ptx/opaque.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::attention::sm90 {
 

@@ -3,8 +3,8 @@
 
 #include "attention/sm90/prefill_load.cuh"
 #include "ptx/global.cuh"
-#include "ptx/tile_moves.cuh"
-#include "ptx/uniform.cuh"
+#include "ptx/hints.cuh"
+#include "ptx/tma.cuh"
 
 namespace octavo::attention::sm90 {
 

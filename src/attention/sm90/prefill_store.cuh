@@ -6,7 +6,6 @@
 #include "attention/cuda/softmax.cuh"
 #include "attention/sm90/prefill_shared.cuh"
 #include "ptx/tma.cuh"
-#include "ptx/tma_store.cuh"
 
 namespace octavo::attention::sm90 {
 

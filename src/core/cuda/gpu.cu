@@ -11,7 +11,7 @@
 #include "core/cuda/driver.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/environment.h"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 #include "octavo/runtime.h"
 
 namespace octavo {

@@ -22,14 +22,26 @@ inline bool is_map_stride(int64_t bytes) {
 // innermost, and none is empty.
 CUtensorMap make_tensor_map(const void* base, std::initializer_list<MapAxis> axes);
 
+inline constexpr int64_t kOffsetDigit = int64_t{1} << 30;
+
 // A map for ptx::row_box: boxes of 64 channels by `box_rows` rows, anywhere at all. `base` must
 // be mapped memory, because TMA may touch it even for a box that reads nothing.
 inline CUtensorMap make_row_map(const void* base, int channels, int box_rows, int64_t row_stride) {
-  constexpr int64_t kDigit = int64_t{1} << 30;
   return make_tensor_map(base, {{channels, 0, 64},
                                 {box_rows, row_stride, box_rows},
-                                {kDigit, 16, 1},
-                                {kDigit, 16 * kDigit, 1}});
+                                {kOffsetDigit, 16, 1},
+                                {kOffsetDigit, 16 * kOffsetDigit, 1}});
+}
+
+// The same for ptx::load_panels: rows of `panels` times 64 channels, of which a box takes
+// `box_panels`.
+inline CUtensorMap make_panel_map(const void* base, int panels, int box_panels, int box_rows,
+                                  int64_t row_stride) {
+  return make_tensor_map(base, {{64, 0, 64},
+                                {box_rows, row_stride, box_rows},
+                                {panels, 128, box_panels},
+                                {kOffsetDigit, 16, 1},
+                                {kOffsetDigit, 16 * kOffsetDigit, 1}});
 }
 
 }  // namespace octavo::gpu

@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "octavo/tensor.h"
-#include "ptx/permute.cuh"
+#include "ptx/math.cuh"
 
 namespace octavo::gpu {
 

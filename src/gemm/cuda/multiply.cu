@@ -7,7 +7,7 @@
 //           ahead and is widened once; B is widened as it is read. A step is one block of scales,
 //           so its sums start from zero and are scaled into the totals.
 #include "core/cuda/launch.cuh"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 #include "gemm/backends.h"
 #include "gemm/cuda/load.cuh"
 #include "gemm/cuda/store.cuh"

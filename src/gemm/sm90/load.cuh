@@ -8,7 +8,6 @@
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/tma.cuh"
-#include "ptx/tma_unhinted.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace octavo::gemm::sm90 {

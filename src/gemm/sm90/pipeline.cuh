@@ -11,7 +11,7 @@
 
 #include "gemm/sm90/plan.h"
 #include "ptx/barrier.cuh"
-#include "ptx/tile_moves.cuh"
+#include "ptx/cluster.cuh"
 
 namespace octavo::gemm::sm90 {
 

@@ -5,7 +5,6 @@
 
 #include "gemm/params.h"
 #include "ptx/math.cuh"
-#include "ptx/reciprocal.cuh"
 
 namespace octavo::gemm::sm90 {
 

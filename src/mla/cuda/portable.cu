@@ -13,7 +13,7 @@
 #include "core/cuda/floats.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/widen.cuh"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 #include "mla/cuda/combine.h"
 #include "mla/cuda/merge.cuh"
 #include "mla/cuda/portable.h"

@@ -1,6 +1,6 @@
 // Chooses the kernel.
 #include "core/cuda/launch.cuh"
-#include "core/gpu_switch.h"
+#include "core/gpu.h"
 #include "mla/backends.h"
 #include "mla/cuda/portable.h"
 #include "mla/schedule.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mla/cuda/chores.cuh"
-#include "ptx/uniform.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::mla::cuda {
 

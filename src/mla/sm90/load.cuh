@@ -3,11 +3,10 @@
 #pragma once
 
 #include "mla/sm90/lookup.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/cp_async_barrier.cuh"
 #include "ptx/global.cuh"
-#include "ptx/tile_moves.cuh"
-#include "ptx/tma_panels.cuh"
+#include "ptx/tma.cuh"
 
 namespace octavo::mla::sm90 {
 

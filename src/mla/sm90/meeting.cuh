@@ -8,7 +8,7 @@
 #pragma once
 
 #include "mla/schedule.h"
-#include "ptx/ordering.cuh"
+#include "ptx/global.cuh"
 
 namespace octavo::mla::sm90 {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/cuda/floats.cuh"
-#include "core/cuda/panel_map.cuh"
+#include "core/cuda/tensor_map.cuh"
 #include "mla/sm90/shared.cuh"
 
 namespace octavo::mla::sm90 {

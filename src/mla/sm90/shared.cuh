@@ -7,7 +7,7 @@
 #include "mla/cuda/start.cuh"
 #include "mla/sm90/mla.h"
 #include "ptx/barrier.cuh"
-#include "ptx/uniform.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace octavo::mla::sm90 {

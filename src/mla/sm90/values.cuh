@@ -6,7 +6,7 @@
 #include "mla/sm90/feed.cuh"
 #include "mla/sm90/meeting.cuh"
 #include "mla/sm90/store.cuh"
-#include "ptx/opaque.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace octavo::mla::sm90 {

@@ -5,11 +5,9 @@
 //            each pass, and serves any width and alignment.
 // Invariant: the threads of a row, and so the order of its sums, follow from the width alone. A row
 //            gives the same bits in any batch.
-#include "core/cuda/head_start.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "norm/params.h"
-#include "ptx/bulk_prefetch.cuh"
 #include "ptx/global.cuh"
 
 namespace octavo::norm {

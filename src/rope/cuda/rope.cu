@@ -5,7 +5,6 @@
 //          each half of the turning channels or of the rest. Either pairing then stays within the
 //          thread, and its angles serve the whole group, whose heads it loads one ahead.
 //          `any_shape` gives a head to a warp, an element at a time.
-#include "core/cuda/head_start.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "ptx/global.cuh"

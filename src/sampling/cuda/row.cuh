@@ -9,7 +9,7 @@
 //            summed in an order that varies is an integer.
 #pragma once
 
-#include "ptx/cluster_store.cuh"
+#include "ptx/cluster.cuh"
 #include "sampling/cuda/search.cuh"
 #include "sampling/cuda/table.cuh"
 

@@ -2,7 +2,7 @@
 // Layout: thread t owns entries 8t to 8t + 7.
 #pragma once
 
-#include "ptx/compare.cuh"
+#include "ptx/math.cuh"
 #include "sampling/cuda/shared.cuh"
 
 namespace octavo::sampling::cuda {

@@ -1,5 +1,5 @@
 // The wrappers of ptx/ordering.cuh.
-#include "ptx/ordering.cuh"
+#include "ptx/global.cuh"
 
 #include "gpu_fixture.cuh"
 

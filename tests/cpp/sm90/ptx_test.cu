@@ -4,7 +4,7 @@
 #include "core/cuda/tensor_map.cuh"
 #include "gpu_fixture.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/cluster_store.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/tma.cuh"

@@ -1,5 +1,6 @@
-// The wrappers of ptx/tile_moves.cuh, ptx/tma_unhinted.cuh and ptx/reciprocal.cuh.
-#include "ptx/tile_moves.cuh"
+// Tile moves within a cluster, word copies, transposed stores and the reciprocal.
+#include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
 
 #include <cooperative_groups.h>
 
@@ -8,8 +9,8 @@
 #include "gpu_fixture.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
-#include "ptx/reciprocal.cuh"
-#include "ptx/tma_unhinted.cuh"
+#include "ptx/math.cuh"
+#include "ptx/tma.cuh"
 
 namespace octavo::testing {
 namespace {

@@ -1,14 +1,13 @@
-// The wrappers of ptx/tma_panels.cuh, ptx/cp_async_barrier.cuh and ptx/uniform.cuh.
-#include "ptx/tma_panels.cuh"
+// Loads of several panels, barriers held for cp.async, and warp-uniform values.
+#include "ptx/tma.cuh"
 
 #include <cooperative_groups.h>
 
-#include "core/cuda/panel_map.cuh"
+#include "core/cuda/tensor_map.cuh"
 #include "gpu_fixture.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/cp_async_barrier.cuh"
-#include "ptx/tile_moves.cuh"
-#include "ptx/uniform.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::testing {
 namespace {

@@ -1,11 +1,10 @@
-// The wrappers of ptx/tma_store.cuh and ptx/tma_unhinted.cuh.
-#include "ptx/tma_store.cuh"
+// Tile stores.
 
 #include "core/cuda/tensor_map.cuh"
 #include "gpu_fixture.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/global.cuh"
-#include "ptx/tma_unhinted.cuh"
+#include "ptx/tma.cuh"
 
 namespace octavo::testing {
 namespace {

@@ -4,7 +4,6 @@
 #include "attention/cuda/decode/shared.cuh"
 #include "attention/cuda/key_finder.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/cp_async_narrow.cuh"
 #include "ptx/global.cuh"
 
 namespace octavo::attention::cuda::decode {

@@ -5,7 +5,6 @@
 #include "attention/cuda/decode/own_plan.cuh"
 #include "attention/cuda/decode/prefetch.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/sm_number.cuh"
 
 namespace octavo::attention::cuda::decode {
 

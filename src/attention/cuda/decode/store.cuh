@@ -3,7 +3,7 @@
 
 #include "attention/cuda/decode/arrival.cuh"
 #include "attention/cuda/decode/math.cuh"
-#include "ptx/reciprocal.cuh"
+#include "ptx/math.cuh"
 
 namespace octavo::attention::cuda::decode {
 

@@ -5,8 +5,7 @@
 #include "attention/cuda/prefill/shared.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/cp_async_narrow.cuh"
-#include "ptx/opaque.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::attention::cuda::prefill {
 

@@ -4,8 +4,8 @@
 #include "attention/cuda/prefill/shared.cuh"
 #include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/opaque.cuh"
 
 namespace octavo::attention::cuda::prefill {
 

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "mla/sm90/few/shared.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/opaque.cuh"
 
 namespace octavo::mla::few {
 

@@ -4,7 +4,7 @@
 #include "core/cuda/widen.cuh"
 #include "mla/cuda/start.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/uniform.cuh"
+#include "ptx/hints.cuh"
 
 namespace octavo::mla::few {
 

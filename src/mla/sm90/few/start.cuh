@@ -6,10 +6,8 @@
 #pragma once
 
 #include "mla/sm90/few/shared.cuh"
-#include "ptx/bulk_prefetch.cuh"
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/ordering.cuh"
 
 namespace octavo::mla::few {
 
