@@ -17,6 +17,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS src/binding/*.cc)
 add_library(octavo_ffi MODULE ${binding_sources})
 target_include_directories(octavo_ffi PRIVATE src)
 target_include_directories(octavo_ffi SYSTEM PRIVATE ${tvm_ffi_dir}/include)
+target_compile_definitions(octavo_ffi PRIVATE OCTAVO_WITH_CUDA=$<BOOL:${OCTAVO_WITH_CUDA}>)
 target_compile_options(octavo_ffi PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 # Python has loaded libtvm_ffi.so by the time it opens this library, so no run path is needed.
 target_link_libraries(octavo_ffi PRIVATE octavo ${tvm_ffi_dir}/lib/libtvm_ffi.so)
