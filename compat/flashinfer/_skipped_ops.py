@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
+import torch
+
 from octavo import _tuning
 
 GEMM = frozenset({"fp8_gemm"})
 MOE = frozenset({"trtllm::fused_moe::gemm1", "trtllm::fused_moe::gemm2"})
 
 _skipped: ContextVar[frozenset[str]] = ContextVar("skip_ops", default=frozenset())
-_AS_IT_IS = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -25,4 +26,7 @@ def skipping(names: str | Collection[str] | None) -> Iterator[None]:
 
 
 def untuned_if_skipped(names: frozenset[str]) -> contextlib.AbstractContextManager[None]:
-    return _AS_IT_IS if names.isdisjoint(_skipped.get()) else _tuning.switched(on=False)
+    """A compiled call is never skipped: the compiler cannot read a context variable."""
+    if torch.compiler.is_compiling() or names.isdisjoint(_skipped.get()):
+        return contextlib.nullcontext()
+    return _tuning.switched(on=False)

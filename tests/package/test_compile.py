@@ -175,6 +175,15 @@ def test_the_flashinfer_names(device, rand):
     check(step, batch.q, batch.kv, rand(128))
 
 
+def test_the_flashinfer_products(rand, ints):
+    def step(a, scale, x, ids, w1, w2):
+        product = flashinfer.bmm_fp8(a, a.mT, scale, scale, x.dtype)
+        return _twice((product, flashinfer.cutlass_fused_moe(x, ids, None, w1, w2, x.dtype, None)))
+
+    layer = rand(2, 128), ints(1, 0)[:, None], rand(2, 256, 128), rand(2, 128, 128)
+    check(step, rand(1, 16, 128, dtype=E4M3), rand(1, dtype=torch.float32), *layer)
+
+
 def test_one_graph_serves_any_number_of_rows(rand):
     graphs = []
 
