@@ -126,5 +126,5 @@ class PagedWrapper(Wrapper):
         }
 
     def _buffered_batch(self, rows: int) -> dict[str, Any]:
-        count = self._fixed_batch_size or self._batch_size
+        count = self._batch_size
         return {"qo_indptr": self._qo_indptr_buf[: count + 1], **self._buffered_keys(count)}

@@ -152,10 +152,12 @@ def test_split_options_make_a_request_independent_of_its_batch(device, kind, opt
 
 
 @KINDS
-def test_a_layer_may_have_fewer_heads_than_the_plan(device, kind):
+@pytest.mark.parametrize("graph_mode", [False, True])
+def test_a_layer_may_have_fewer_heads_than_the_plan(device, kind, graph_mode):
     batch = make_batch(kind, device, heads=(6, 2))
     batch.heads = 8, 2
-    wrapper = plan(kind, make_wrapper(kind, device), batch)
+    wrapper = graph_wrapper(kind, device, 6, 50)[0] if graph_mode else make_wrapper(kind, device)
+    plan(kind, wrapper, batch)
     batch.expected(False).check(wrapper.forward(*inputs(kind, batch)))
 
 
