@@ -295,6 +295,8 @@ def trtllm_fmha_v2_prefill(
     else:
         query, kv_cache = qkv
         table = signed(block_tables)
+        if table.ndim == 3 and isinstance(kv_cache, Tensor):
+            refuse("separate block_tables for K and V over one tensor that holds both", table)
         keys = {
             "kv_lens": signed(seq_lens)[:batch_size],
             "page_table": _shared_ids(table, *kv_cache) if table.ndim == 3 else table,

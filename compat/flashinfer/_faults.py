@@ -16,7 +16,10 @@ def _log_fault(fault: ValueError) -> None:
 
 
 def _is_strict() -> bool:
-    return os.environ.get("OCTAVO_STRICT", "0") not in ("", "0")
+    value = os.environ.get("OCTAVO_STRICT", "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"octavo: OCTAVO_STRICT must be 0 or 1, got {value}")
+    return value == "1"
 
 
 def fault_handler() -> Callable[[ValueError], None] | None:

@@ -14,7 +14,8 @@ from ._fork import is_count, signed
 from ._options import DType, Result, as_bytes, as_dtype, refuse, refuse_given
 from ._wrapper import IndexBuffer, check_indices, grown_capacity
 
-_LATENT = 512
+LATENT = 512
+ROTARY_WIDTHS = (64, 0)
 # DeepSeek-V3's, which FlashInfer's "cutlass" back end takes for granted.
 _UNPLANNED_SCALE = 192**-0.5
 _BUFFERS = ("_qo_indptr_buf", "_kv_indptr_buf", "_kv_indices_buf", "_kv_len_arr_buf")
@@ -40,7 +41,7 @@ class _Module:
     ) -> None:
         """Takes the lengths alone. The engine has written the page ids to the wrapper's buffer."""
         wrapper = self._wrapper
-        if head_dim_ckv != _LATENT:
+        if head_dim_ckv != LATENT:
             refuse("head_dim_ckv", head_dim_ckv)
         mla = wrapper._mla_for(num_heads, wrapper._page_size, kv_len_arr.numel())
         mla.plan(qo_indptr, kv_len_arr, wrapper._kv_indices_buf, kv_indptr=kv_indptr, causal=causal)
@@ -113,9 +114,9 @@ class BatchMLAPagedAttentionWrapper:
         if type(use_profiler) is not bool and is_count(use_profiler):
             bsz_tensor, use_profiler = use_profiler, False
         refuse_given(use_profiler=use_profiler)
-        if head_dim_ckv != _LATENT:
+        if head_dim_ckv != LATENT:
             refuse("head_dim_ckv", head_dim_ckv)
-        if head_dim_kpe not in (0, 64):
+        if head_dim_kpe not in ROTARY_WIDTHS:
             refuse("head_dim_kpe", head_dim_kpe)
         dtypes = as_dtype("q_data_type", q_data_type), as_dtype("kv_data_type", kv_data_type)
         if bsz_tensor is not None:
@@ -238,13 +239,13 @@ class BatchMLAPagedAttentionWrapper:
         report_other_faults()
         shape = num_heads, page_size
         capacity, mla = self._by_shape.get(shape, (-1, None))
-        if mla is not None and (batch_size <= capacity or self._use_cuda_graph):
-            return mla
-        if self._use_cuda_graph and self._mla is not None:
+        if self._use_cuda_graph and self._mla not in (mla, None):
             planned = next(key for key, (_, kept) in self._by_shape.items() if kept is self._mla)
             raise ValueError(
                 f"plan: in graph mode the heads and page size must stay {planned}, got {shape}"
             )
+        if mla is not None and (batch_size <= capacity or self._use_cuda_graph):
+            return mla
         if mla is not None:
             self._retired.append(mla)
         capacity = len(self._kv_len_arr_buf) if self._use_cuda_graph else grown_capacity(batch_size)

@@ -151,16 +151,16 @@ class Wrapper:
 
     def _attention_for(self, shape: Shape, batch_size: int) -> octavo.Attention:
         report_other_faults()
+        if self._use_cuda_graph and self._shape not in (shape, None):
+            raise ValueError(
+                "plan: in graph mode the heads, head sizes, page size, queries a request and batch "
+                f"invariance must stay {self._shape}, got {shape}"
+            )
         capacity, attention = self._by_shape.get(shape, (-1, None))
         if attention is not None and batch_size <= capacity:
             return attention
         if not self._use_cuda_graph:
             capacity = grown_capacity(batch_size)
-        elif self._attention is not None and shape != self._shape:
-            raise ValueError(
-                "plan: in graph mode the heads, head sizes, page size, queries a request and batch "
-                f"invariance must stay {self._shape}, got {shape}"
-            )
         elif batch_size <= self._fixed_batch_size:
             capacity = self._fixed_batch_size
         else:
@@ -304,7 +304,7 @@ class Wrapper:
             "return_lse": return_lse,
             "causal": self._causal and self._custom_mask_buf is None,
             "window_left": window(self._window_left if window_left is None else window_left),
-            "scale": logit_scale(q, sm_scale or self._sm_scale, q_scale),
+            "scale": logit_scale(q, self._sm_scale if sm_scale is None else sm_scale, q_scale),
             "k_scale": factor(k_scale),
             "v_scale": factor(v_scale),
             "soft_cap": self._logits_soft_cap,

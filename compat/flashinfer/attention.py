@@ -78,6 +78,8 @@ class BatchAttention(Wrapper):
         soft_cap = logits_soft_cap or self._logits_soft_cap
         return self._run(q, kv_cache, None, k_scale, v_scale, out, lse, True, soft_cap=soft_cap)
 
+    run_return_lse = run  # type: ignore[assignment]
+
 
 class BatchAttentionWithAttentionSinkWrapper(BatchPrefillWithPagedKVCacheWrapper):
     """Its `run` takes the sinks and the scale after the cache.

@@ -186,6 +186,8 @@ class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
             q.dtype is self._plain_dtype
             and (out is None or out.dtype is self._plain_dtype)
             and (q_scale is None or (type(q_scale) is float and q_scale == 1.0))
+            and (k_scale is None or type(k_scale) is float)
+            and (v_scale is None or type(v_scale) is float)
             and (lse is None and sinks is None and kv_cache_sf is None)
             and (window_left is None and q_len_per_req is None)
             and not (return_lse or args or skip_softmax_threshold_scale_factor)

@@ -8,10 +8,10 @@ from torch import Tensor
 import octavo
 from octavo._native import lib
 
+from ._mla_wrapper import LATENT, ROTARY_WIDTHS
 from ._mla_wrapper import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentionWrapper
 from ._options import Result, Scale, as_bytes, per_head, refuse
 
-_LATENT = 512
 
 
 def trtllm_batch_decode_with_kv_cache_mla(
@@ -54,11 +54,13 @@ def trtllm_batch_decode_with_kv_cache_mla(
     bounds on lengths, the counter buffer and the choices of kernel and precision are only hints.
     """
     shape = query.shape
-    if kv_lora_rank != _LATENT:
+    if kv_lora_rank != LATENT:
         refuse("kv_lora_rank", kv_lora_rank)
-    if shape[-1] != _LATENT + qk_rope_head_dim:
+    if qk_rope_head_dim not in ROTARY_WIDTHS:
+        refuse("qk_rope_head_dim", qk_rope_head_dim)
+    if shape[-1] != LATENT + qk_rope_head_dim:
         raise ValueError(
-            f"query must be kv_lora_rank + qk_rope_head_dim = {_LATENT + qk_rope_head_dim} wide, "
+            f"query must be kv_lora_rank + qk_rope_head_dim = {LATENT + qk_rope_head_dim} wide, "
             f"got shape {list(shape)}"
         )
     if skip_softmax_threshold_scale_factor:
@@ -111,7 +113,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
     ):
         # The usual call goes straight to the library: the frames between cost as much again.
         if out is None:
-            out = query.new_empty(*tuple(shape)[:-1], _LATENT)
+            out = query.new_empty(*tuple(shape)[:-1], LATENT)
         scratch = as_bytes(workspace_buffer)
         lib.mla_attend(
             query, kv_cache, out, bmm1_scale, scratch, cum_seq_lens_q, seq_lens, block_tables, True

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 import octavo
 
 from ._fork import is_count, shifted, signed
-
-
-def _page_ids(kv_indices: Tensor) -> Tensor:
-    """Under capture, runs on to the end of the tensor's memory.
-
-    FlashInfer never reads the length. TensorRT-LLM captures the front of its buffer, as long as a
-    dummy batch needs, and replays with more pages.
-    """
-    if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
-        return kv_indices
-    if not torch.cuda.is_current_stream_capturing() or kv_indices.stride() != (1,):
-        return kv_indices
-    room = kv_indices.untyped_storage().nbytes() // kv_indices.itemsize
-    return kv_indices.as_strided((room - kv_indices.storage_offset(),), (1,))
+from ._page_ids import page_ids
 
 
 def append_paged_kv_cache(
@@ -52,7 +38,7 @@ def append_paged_kv_cache(
         paged_kv_cache,
         batch_indices=batch_indices,
         positions=positions,
-        page_table=_page_ids(kv_indices),
+        page_table=page_ids(kv_indices),
         kv_indptr=kv_indptr,
         layout=kv_layout,
         num_rows=None if num_tokens_tensor is None else signed(num_tokens_tensor),
@@ -77,7 +63,7 @@ def append_paged_mla_kv_cache(
         (ckv_cache, kpe_cache),
         batch_indices=batch_indices,
         positions=positions,
-        page_table=_page_ids(kv_indices),
+        page_table=page_ids(kv_indices),
         kv_indptr=kv_indptr,
     )
 

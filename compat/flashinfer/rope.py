@@ -11,6 +11,8 @@ from torch import Tensor
 import octavo
 from octavo import Rotary
 
+from ._page_ids import page_ids
+
 _NO_TURN = Rotary(dim=0)
 
 
@@ -269,6 +271,8 @@ def rope_quantize_fp8_append_paged_kv_cache(
     if mla != (v is None):
         raise ValueError(f"{op}: v must be given exactly when k_rope has 3 axes, got {k_rope.ndim}")
     widths = [k_rope.shape[-1], k_nope.shape[-1]]
+    if v is not None and v.shape[-1] != sum(widths):
+        raise ValueError(f"{op}: v must be as wide as a key, {sum(widths)}, got {v.shape[-1]}")
     for cache, width in zip(
         paged_kv_cache, widths[::-1] if mla else [sum(widths)] * 2, strict=True
     ):
@@ -279,7 +283,7 @@ def rope_quantize_fp8_append_paged_kv_cache(
             )
     places: dict[str, Any] = {
         "batch_indices": batch_indices,
-        "page_table": kv_indices,
+        "page_table": page_ids(kv_indices),
         "kv_indptr": kv_indptr,
     }
     if v is None:
@@ -306,7 +310,7 @@ def rope_quantize_fp8_append_paged_kv_cache(
         (q_rope, k_rope, rope_rotary, q_rope_out, slice(widths[0])),
         (q_nope, k_nope, _NO_TURN, q_nope_out, slice(widths[0], None)),
     ):
-        if k.shape[-1]:
+        if q.shape[-1] or k.shape[-1]:
             caches = [cache[..., columns] for cache in paged_kv_cache]
             octavo.rope_append_kv(
                 q, k, v[..., columns], pos_ids, rotary, caches, out=out, **options

@@ -71,7 +71,10 @@ def test_scales(device, kind, sm_scale):
     scales = {"q_scale": 3.0, "k_scale": 0.25, "v_scale": 0.5}
     result = wrapper.run(*inputs(kind, batch), **scales, return_lse=True)
     scale = 0.75 * (sm_scale or 128**-0.5)
-    batch.expected(False, scale=scale, out_scale=0.5, lse_base2=True).check(*result)
+    expected = batch.expected(False, scale=scale, out_scale=0.5, lse_base2=True)
+    expected.check(*result)
+    tensors = {"k_scale": batch.q.new_full((2, 1), 0.75), "v_scale": batch.q.new_tensor(0.5)}
+    expected.check(wrapper.run(*inputs(kind, batch), **tensors))
 
 
 @KINDS
@@ -143,6 +146,16 @@ def test_graph_mode_refuses_a_plan_that_a_replay_would_misread(device, kind):
     with pytest.raises(ValueError, match=r"indptr must have shape \[5\], got \[9\]"):
         plan(kind, wrapper, shorter, block_tables=table, seq_lens=torch.ones(4, dtype=torch.int32))
     verify(kind, wrapper, batch)
+
+
+@PAGED_KINDS
+def test_graph_mode_refuses_the_heads_of_a_first_plan_that_failed(kind):
+    wrapper, _ = graph_wrapper(kind, "cpu", requests=4, pages=40)
+    with pytest.raises(ValueError, match="must fit the graph buffer"):
+        plan(kind, wrapper, make_batch(kind, "cpu", [900], heads=(4, 2)))
+    plan(kind, wrapper, make_batch(kind, "cpu"))
+    with pytest.raises(ValueError, match=r"must stay \(8, 2, 128"):
+        plan(kind, wrapper, make_batch(kind, "cpu", heads=(4, 2)))
 
 
 def test_extra_rows_are_not_taken_for_padding_where_flashinfer_reads_more_queries(device):

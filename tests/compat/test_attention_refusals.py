@@ -94,3 +94,15 @@ def test_misuse(kind):
         wrapper.run(*inputs(kind, batch), TENSOR)
     with pytest.raises(ValueError, match="kv_layout must be"):
         make_wrapper(kind, "cpu", "NDH")
+
+
+def test_strict_mode_takes_the_values_of_the_other_switches(monkeypatch):
+    monkeypatch.setenv("OCTAVO_STRICT", "false")
+    with pytest.raises(ValueError, match="OCTAVO_STRICT must be 0 or 1, got false"):
+        plan("decode", make_wrapper("decode", "cpu"), make_batch("decode", "cpu"))
+
+
+def test_the_mla_function_refuses_a_rotary_part_as_the_wrapper_does():
+    decode = flashinfer.mla.trtllm_batch_decode_with_kv_cache_mla
+    with pytest.raises(NotImplementedError, match="qk_rope_head_dim=32"):
+        decode(torch.ones(1, 1, 1, 544), TENSOR, TENSOR, 128, 512, 32, TENSOR, TENSOR, 1)

@@ -130,6 +130,8 @@ def test_fmha_v2_on_pages(device, layout):
     halves = tuple(torch.stack(batch.kv))
     options["block_tables"] = torch.stack([table, table + len(halves[0])], 1)
     expected.check(_fmha(batch, (batch.q, halves), name, **options))
+    with pytest.raises(NotImplementedError, match="separate block_tables"):
+        _fmha(batch, (batch.q, torch.stack(batch.kv, 1)), name, **options)
     options["block_tables"][1, 1, 0] += 1
     with raises_fault(device, "request 1"):
         _fmha(batch, (batch.q, halves), name, **options)

@@ -160,6 +160,9 @@ def test_rope_quantize_fp8_append(device, mla, nope_dim, layout):
     op = flashinfer.rope.rope_quantize_fp8_append_paged_kv_cache
     with pytest.raises(ValueError, match="page size"):
         op(*arguments, kv_layout=layout)
+    if not mla:
+        with pytest.raises(ValueError, match="v must be as wide as a key"):
+            op(*arguments[:4], v.repeat(1, 1, 2), *arguments[5:], page_size=4, kv_layout=layout)
     assert all(is_poison(cache) for cache in caches)
 
     split.check(split.q, op(*arguments, False, None, 3.0, 0.5, 4, layout), 3.0)
