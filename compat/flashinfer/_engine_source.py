@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -73,8 +74,13 @@ def _parsed(root: Path) -> Iterator[Source]:
     for path in sorted(root.rglob("*.py")) if root.is_dir() else [root]:
         text = path.read_bytes()
         if _PACKAGE.encode() in text and not {"test", "tests"} & set(path.relative_to(root).parts):
+            try:
+                tree = ast.parse(text, path)
+            except (SyntaxError, ValueError) as error:  # A template, or for a later Python.
+                warnings.warn(f"{path} is left out: {error}", stacklevel=1)
+                continue
             source = Source(path)
-            _read(ast.parse(text, path), source, is_required=True)
+            _read(tree, source, is_required=True)
             yield source
 
 

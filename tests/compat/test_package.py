@@ -173,3 +173,11 @@ def test_the_check_of_an_engine(tmp_path, monkeypatch, capsys):
     assert "run: missing a required argument: 'paged_kv_cache'  (engine/bad.py:7)" in text
     assert "loads: 1\n  flashinfer.absent_and_needed" in text
     assert "engine" not in sys.modules
+
+
+def test_the_check_goes_on_after_a_file_that_does_not_parse(tmp_path, capsys):
+    (tmp_path / "a_template.py").write_text("import flashinfer\n{% if fast %}")
+    (tmp_path / "good.py").write_text(ENGINE["good.py"])
+    with pytest.warns(UserWarning, match=r"a_template\.py is left out"):
+        assert main(["check-engine", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.startswith("3 calls bind")
