@@ -1,4 +1,4 @@
-"""Sets the version. OCTAVO_FLASHINFER_VERSION=0.6.17 matches an engine that pins that release."""
+"""Sets the version. OCTAVO_FLASHINFER_VERSION=0.6.3 matches an engine that pins that release."""
 
 import os
 import runpy

@@ -12,6 +12,7 @@ import pytest
 from packaging.version import Version
 
 import flashinfer
+import octavo
 from flashinfer.__main__ import main
 from octavo._install import install_advice
 
@@ -58,6 +59,11 @@ def test_start_up_calls():
 @pytest.mark.parametrize("least", ["0.7.7", "0.6.3"], ids=["sglang", "ktransformers"])
 def test_the_default_version_lets_the_engines_start(least):
     assert Version(flashinfer.__version__) >= Version(least)
+
+
+def test_the_package_needs_this_very_release_of_octavo():
+    project = (Path(__file__).parents[2] / "compat/pyproject.toml").read_text()
+    assert f'dependencies = ["octavo=={octavo.__version__}"]' in project
 
 
 def test_show_config_says_that_this_is_octavo():
