@@ -54,6 +54,13 @@ def test_floors_records_and_targets_follow_this_runs_ceilings(bench):
     assert {key: row[key] for key in wanted} == pytest.approx(wanted)
 
 
+def test_the_rate_of_fp8_counts_every_operation(bench):
+    case = Case(print, lambda _: None, flops=7.77e9, flops_speedup=2, timer=lambda _: [20e-6])
+    printed = bench([Row("A1", "fake", "title", lambda device: case, "cpu")], "--json")[1]
+    (row,) = json.loads(printed.out)["rows"]
+    assert (row["floor_us"], row["tflop_per_s"]) == pytest.approx((10, 388.5))
+
+
 def test_a_bad_row_fails_the_run_and_does_not_stop_it(bench):
     rows = [
         fake_row("A1", lambda _: 21),

@@ -61,8 +61,8 @@ def block_scaled(m: int, n: int, k: int, device: torch.device) -> Case:
         run,
         check,
         bytes=size,
-        # FP8 runs at twice the rate that the ceiling is measured in.
-        flops=m * n * k,
+        flops=2 * m * n * k,
+        flops_speedup=2,
         copies=copies,
         peers={"torch": cublas, "flashinfer": flashinfer},
     )

@@ -41,6 +41,13 @@ class Case:
     peers: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     # Default: graph replays on a GPU, the wall clock on the CPU.
     timer: Timer | None = None
+    # How much faster than the ceiling's type this arithmetic can run: 2 for FP8.
+    flops_speedup: float = 1
+
+    @property
+    def work(self) -> tuple[float, float]:
+        """Bytes and operations, as the ceilings count them."""
+        return self.bytes, self.flops / self.flops_speedup
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Runner:
         case = row.build(device)
         case.check(case.run)
 
-        work = case.bytes, case.flops
+        work = case.work
         if any(work) and row.device not in self.ceilings:
             self.ceilings[row.device] = measure_ceilings(device)
         timer = case.timer or _default_timer(case, device)
@@ -115,6 +115,6 @@ class Runner:
 def _default_timer(case: Case, device: torch.device) -> Timer:
     if device.type == "cpu":
         return wall_timer
-    floor = RECORDED.floor(case.bytes, case.flops)
-    heavy = case.flops / RECORDED.flops_per_s > floor / 4
+    floor = RECORDED.floor(*case.work)
+    heavy = case.work[1] / RECORDED.flops_per_s > floor / 4
     return graph_timer(copies=case.copies, floor=floor, rest=heavy)
