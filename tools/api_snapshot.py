@@ -7,6 +7,7 @@ breaks programs written against an earlier release.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import enum
 import inspect
 import re
@@ -16,7 +17,9 @@ from typing import Any
 
 import octavo
 from flashinfer import __main__ as flashinfer_command
+from octavo._bench.runner import Result
 from octavo._cli import build_parser
+from octavo._info import info
 from public_names import definitions, members, modules, parameters
 
 ROOT = Path(__file__).parents[1]
@@ -57,9 +60,10 @@ def _command(parser: argparse.ArgumentParser) -> Iterator[str]:
 
 
 def _variables() -> list[str]:
-    folders = ("src", "python", "compat/flashinfer")
+    folders = ("src", "python", "compat")
     sources = [path for f in folders for path in (ROOT / f).rglob("*") if path.suffix in _SOURCES]
-    names = {name for path in sources for name in re.findall(r'"(OCTAVO_\w+)"', path.read_text())}
+    quoted = re.compile(r'"((?:OCTAVO|FLASHINFER)_\w+)"')
+    names = {name for path in sources for name in quoted.findall(path.read_text())}
     return [f"variable {name}" for name in sorted(names)]
 
 
@@ -76,6 +80,8 @@ def _octavo() -> Iterator[str]:
     yield from _package("octavo")
     yield from (f"feature {n}" for n in sorted(octavo.features()) if not n.startswith("cuda"))
     yield from _command(build_parser())
+    yield from (f"octavo info --json has {key}" for key in info())
+    yield from (f"octavo bench --json rows have {f.name}" for f in dataclasses.fields(Result))
     yield from _variables()
 
 

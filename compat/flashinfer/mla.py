@@ -13,7 +13,6 @@ from ._mla_wrapper import BatchMLAPagedAttentionWrapper as BatchMLAPagedAttentio
 from ._options import Result, Scale, as_bytes, per_head, refuse
 
 
-
 def trtllm_batch_decode_with_kv_cache_mla(
     query: Tensor,
     kv_cache: Tensor,

@@ -16,7 +16,9 @@ def test_batch_attention(device):
     wrapper.plan(*indices, 8, 2, 128, 128, 16, causal=True, sm_scale=0.1, logits_soft_cap=2.0)
     options = {"scale": 0.1, "lse_base2": True}
     batch.expected(soft_cap=2.0, **options).check(*wrapper.run(batch.q, batch.kv))
-    result = wrapper.run_return_lse(batch.q, batch.kv, k_scale=0.5, v_scale=3.0, logits_soft_cap=1.0)
+    result = wrapper.run_return_lse(
+        batch.q, batch.kv, k_scale=0.5, v_scale=3.0, logits_soft_cap=1.0
+    )
     batch.expected(soft_cap=1.0, k_scale=0.5, v_scale=3.0, **options).check(*result)
 
 
