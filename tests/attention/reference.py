@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from offload import where_cheapest
+
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -79,13 +81,25 @@ def offsets(lengths):
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
-def attention(
+def attention(q, keys, values, q_lens, kv_lens, **options):
+    """`keys` and `values` are [tokens, heads, dim], one request after another.
+
+    The options are those of `octavo.attend`, but `global_kv_lens` is a list.
+    """
+    logits = sum(int(a) * int(b) for a, b in zip(q_lens, kv_lens, strict=True)) * q.shape[1]
+    cost = {"multiplies": logits * q.shape[2], "elements": q.numel() + keys.numel()}
+    batch = q, keys, values, q_lens, kv_lens
+    return where_cheapest(_attention, *batch, on_gpu=q.is_cuda, **cost, **options)
+
+
+def _attention(
     q,
     keys,
     values,
     q_lens,
     kv_lens,
     *,
+    on_gpu,
     causal,
     window_left=None,
     chunk_size=None,
@@ -103,10 +117,6 @@ def attention(
     global_kv_lens=None,
     lse_base2=False,
 ):
-    """`keys` and `values` are [tokens, heads, dim], one request after another.
-
-    The options are those of `octavo.attend`, but `global_kv_lens` is a list.
-    """
     kv_heads, device = keys.shape[1], q.device
     group = q.shape[1] // kv_heads
 
@@ -120,6 +130,7 @@ def attention(
     logits = _Logits(
         scale.view(-1, 1, 1, 1),
         soft_cap,
+        2.0**-11 if on_gpu else 0.0,
         each_query_head(alibi_slopes),
         each_query_head(sinks if dcp_rank == 0 else None),
     )
@@ -200,12 +211,13 @@ class _Logits:
 
     scale: torch.Tensor
     cap: float | None
+    tanh_error: float
     slopes: torch.Tensor | None
     sinks: torch.Tensor | None
 
     def of(self, heads):
         slopes, sinks = (t if t is None else t[heads] for t in (self.slopes, self.sinks))
-        return _Logits(self.scale[heads], self.cap, slopes, sinks)
+        return _Logits(self.scale[heads], self.cap, self.tanh_error, slopes, sinks)
 
 
 def _dense_attention(q, k, v, visible, distance, rule, u):
@@ -225,7 +237,7 @@ def _dense_attention(q, k, v, visible, distance, rule, u):
     size = 1 + logits.abs().amax(-1) if k.shape[1] > 0 else 1 + logits.sum(-1)
     if rule.cap:
         logits = rule.cap * (logits / rule.cap).tanh()
-    tanh_error = 2.0**-11 * logits.abs() if rule.cap and q.is_cuda else None
+    tanh_error = rule.tanh_error * logits.abs() if rule.cap and rule.tanh_error else None
     if rule.slopes is not None:
         logits = logits + rule.slopes * distance[:, None]
     logits.masked_fill_(~visible[:, None, :, None], -math.inf)

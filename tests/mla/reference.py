@@ -5,6 +5,7 @@ import math
 import torch
 
 from attention.reference import Expected, offsets
+from offload import where_cheapest
 
 LATENT = 512
 # DeepSeek-V3's: its heads are 192 wide before the projections are absorbed.
@@ -44,8 +45,15 @@ def attend(q, keys, hidden, *, scale, sinks=None, key_error=0.0, dtype=None):
     return out, error, lse, lse_error
 
 
-def mla(q, keys_of, q_lens, *, hidden_of, scale=SCALE, out_scale=1.0, lse_base2=False, **options):
+def mla(q, keys_of, q_lens, **options):
     """Request i has `q_lens[i]` rows, the keys `keys_of[i]` and the mask `hidden_of(i)`."""
+    sizes = [keys.numel() for keys in keys_of]
+    multiplies = q.shape[1] * sum(int(n) * size for n, size in zip(q_lens, sizes, strict=True))
+    cost = {"multiplies": multiplies, "elements": q.numel() + sum(sizes)}
+    return where_cheapest(_mla, q, keys_of, q_lens, **cost, **options)
+
+
+def _mla(q, keys_of, q_lens, *, hidden_of, scale=SCALE, out_scale=1.0, lse_base2=False, **options):
     out, out_error = q.new_zeros((2, *q.shape[:2], LATENT), dtype=torch.float64)
     lse_error = q.new_zeros(q.shape[:2], dtype=torch.float64)
     lse = torch.full_like(lse_error, -math.inf)
@@ -54,7 +62,7 @@ def mla(q, keys_of, q_lens, *, hidden_of, scale=SCALE, out_scale=1.0, lse_base2=
         if q_lens[i] > 0:
             at = slice(starts[i], starts[i + 1])
             out[at], out_error[at], lse[at], lse_error[at] = attend(
-                q[at], keys, hidden_of(i), scale=scale, **options
+                q[at], keys, hidden_of(i).to(q.device), scale=scale, **options
             )
     base = math.log2(math.e) if lse_base2 else 1.0
     scaled = out * out_scale, lse * base, out_error * abs(out_scale), lse_error * base

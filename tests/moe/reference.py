@@ -15,6 +15,7 @@ from gemm.reference import (
     summing_error,
     widened,
 )
+from offload import where_cheapest
 
 GATED = ("silu", "gelu", "gelu_tanh")
 # The types of experts: 16 bits, or FP8 with a scale for each block or each tensor.
@@ -103,7 +104,11 @@ def layer(x, ids, weights, e, x_scale, dtype):
     """
     if e.w1.dtype == E4M3 and x.element_size() == 2:
         x, x_scale = octavo.quantize_fp8(x)
-    x = widened(x, x_scale)
+    cost = {"multiplies": ids.numel() * e.w1.shape[1:].numel(), "elements": e.w1.numel()}
+    return where_cheapest(_layer, widened(x, x_scale), ids, weights, e, dtype, **cost)
+
+
+def _layer(x, ids, weights, e, dtype):
     exact, rounding, summing = x.new_zeros((3, *x.shape))
     for expert in range(len(e.w1)):
         tokens, slots = (ids == e.first + expert).nonzero(as_tuple=True)
