@@ -14,6 +14,7 @@ import flashinfer
 from attention import cases
 from attention.batch import Batch, dirty_bytes
 from compat.wrappers import INDICES, replayable
+from layers import reference
 
 DTYPE = torch.bfloat16
 
@@ -219,8 +220,7 @@ def test_tensorrt_llm_rewrites_the_block_table_and_its_lengths(device):
 
 
 def _normed(x, weight):
-    x = x.double()
-    return (x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(DTYPE)
+    return reference.norm(x, weight)[0].to(DTYPE)
 
 
 def test_ktransformers_qwen3_moe_step(device):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import flashinfer
+from layers import reference
 
 
 def _ints(values, device, dtype=torch.int32):
@@ -11,8 +12,7 @@ def _ints(values, device, dtype=torch.int32):
 
 
 def _normed(x, weight, eps):
-    x = x.double()
-    return (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).float()
+    return reference.norm(x, weight, eps=eps)[0].float()
 
 
 def test_rmsnorm(device):
