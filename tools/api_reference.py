@@ -40,8 +40,9 @@ def _signature(name: str, value: Any) -> str:
 
 
 def _prose(value: Any) -> Iterator[str]:
-    """The docstring, with its list of arguments as Markdown."""
-    text, _, arguments = inspect.cleandoc(value.__doc__ or "").partition("\nArgs:\n")
+    """The docstring, with its list of arguments or attributes as Markdown."""
+    docstring = inspect.cleandoc(value.__doc__ or "")
+    text, _, arguments = docstring.replace("\nAttributes:\n", "\nArgs:\n").partition("\nArgs:\n")
     arguments, _, after = arguments.partition("\n\n")
     yield text.strip()
     arguments = re.sub(r"^    (\w[\w, ]*):", r"- **\1**:", arguments, flags=re.MULTILINE)

@@ -80,6 +80,7 @@ _ATTENTION = "[(more)](flashinfer.md#how-attention-differs)"
 _OTHER = "[(more)](flashinfer.md#how-the-other-attention-names-differ)"
 _PAGES = "[(more)](flashinfer.md#how-page-and-cascade-differ)"
 _PRODUCTS = "[(more)](flashinfer.md#products-and-moe)"
+_SAMPLING = "[(more)](flashinfer.md#sampling)"
 # How a name differs. The first pattern that matches counts.
 NOTES = {
     "*RangesWrapper": f"Runs under a custom mask, and has no graph mode {_OTHER}",
@@ -98,9 +99,10 @@ NOTES = {
     "get_batch_indices_positions": f"Padding gets position 0 {_PAGES}",
     "get_seq_lens": f"A request with no pages has length 0 {_PAGES}",
     "merge_state*": f"An LSE of +inf marks an empty state too {_PAGES}",
-    "*sampling_from_*": "A seed gives other tokens [(more)](flashinfer.md#sampling)",
-    "chain_*": "A seed gives other tokens [(more)](flashinfer.md#sampling)",
-    "softmax": "A temperature of 0 is greedy [(more)](flashinfer.md#sampling)",
+    "*sampling_from_*": f"A seed gives other tokens {_SAMPLING}",
+    "chain_*": f"A seed gives other tokens {_SAMPLING}",
+    "softmax": f"A temperature of 0 is greedy {_SAMPLING}",
+    "top_k_mask_logits": f"A row with +inf keeps only the first {_SAMPLING}",
     "*rope_quantize*": "Up to four launches [(more)](flashinfer.md#layer-ops)",
     "*with_cos_sin*": "A bad position is a fault [(more)](flashinfer.md#layer-ops)",
     "cutlass_fused_moe": f"No FP4, MXFP8 or minimum-latency mode {_PRODUCTS}",

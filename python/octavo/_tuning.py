@@ -38,8 +38,7 @@ def autotune(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
 def load_tuning(path: str | os.PathLike[str]) -> bool:
     """Add a file's results to the table. Returns False, with a warning, if it is for others.
 
-    Raises:
-        ValueError: The file is damaged. The table is left as it was.
+    A damaged file raises ValueError, and leaves the table as it was.
     """
     try:
         tables = file.read(Path(path))
