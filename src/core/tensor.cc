@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "octavo/error.h"
+#include "core/checker.h"
 
 namespace octavo {
 namespace {
@@ -28,11 +28,8 @@ constexpr std::array<DTypeFacts, 13> kDTypes{{{"float32", 4},
                                               {"another dtype", 0}}};
 static_assert(kDTypes.size() == static_cast<size_t>(DType::kOther) + 1);
 
-void check_rank(size_t rank) {
-  if (rank <= Tensor::kMaxRank) return;
-  throw Error(Error::Kind::kValue, "Tensor: rank must be at most " +
-                                       std::to_string(Tensor::kMaxRank) + ", got " +
-                                       std::to_string(rank));
+void check_range(const char* name, int64_t value, int low, int high) {
+  Checker("Tensor", {}).range(name, value, low, high);
 }
 
 }  // namespace
@@ -42,7 +39,7 @@ int element_bytes(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].byte
 const char* dtype_name(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].name; }
 
 Tensor Tensor::dense(void* data, DType dtype, std::initializer_list<int64_t> shape, Device device) {
-  check_rank(shape.size());
+  check_range("rank", std::ssize(shape), 0, kMaxRank);
   Tensor view{data, dtype, device, static_cast<int>(shape.size())};
   std::copy(shape.begin(), shape.end(), view.shape.begin());
   int64_t stride = 1;
@@ -69,6 +66,7 @@ bool Tensor::is_dense() const {
 }
 
 Tensor Tensor::select(int axis, int64_t index) const {
+  check_range("axis", axis, 0, rank - 1);
   Tensor view = *this;
   if (data != nullptr) {
     view.data = static_cast<char*>(data) + index * strides[axis] * element_bytes(dtype);
@@ -82,7 +80,8 @@ Tensor Tensor::select(int axis, int64_t index) const {
 }
 
 Tensor Tensor::unsqueeze(int axis) const {
-  check_rank(rank + 1);
+  check_range("rank", rank + 1, 1, kMaxRank);
+  check_range("axis", axis, 0, rank);
   Tensor view = *this;
   ++view.rank;
   for (int i = axis; i < rank; ++i) {

@@ -6,6 +6,7 @@
 #include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/grid.cuh"
+#include "ptx/hints.cuh"
 #include "ptx/math.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
@@ -33,6 +34,37 @@ TEST_F(Ptx, TanhIsCloseAndSaturates) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     EXPECT_NEAR(found[i], std::tanh(inputs[i]), 0x1p-11 * std::abs(std::tanh(inputs[i])));
   }
+}
+
+__global__ void reciprocal_kernel(float* x) { x[threadIdx.x] = ptx::reciprocal(x[threadIdx.x]); }
+
+TEST_F(Ptx, ReciprocalOfInfinityIsZero) {
+  const DeviceArray<float> x(std::vector<float>{1, -4, 0.5F, INFINITY});
+  reciprocal_kernel<<<1, 4>>>(x.data());
+  EXPECT_EQ(x.read(), (std::vector<float>{1, -0.25F, 2, 0}));
+}
+
+__global__ void words_kernel(const int* in, int* out) {
+  __shared__ int smem[3];
+  ptx::copy_word_async(ptx::smem_address(smem + threadIdx.x), in + 2 * threadIdx.x + 1);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  out[threadIdx.x] = smem[threadIdx.x];
+}
+
+TEST_F(Ptx, CopyWordTakesAnyWord) {
+  const DeviceArray<int> in(std::vector<int>{1, 2, 3, 4, 5, 6});
+  const DeviceArray<int> out(3);
+  words_kernel<<<1, 3>>>(in.data(), out.data());
+  EXPECT_EQ(out.read(), (std::vector<int>{2, 4, 6}));
+}
+
+__global__ void uniform_kernel(int* out) { out[threadIdx.x] = ptx::uniform(threadIdx.x + 7); }
+
+TEST_F(Ptx, UniformGivesTheFirstLanesValue) {
+  const DeviceArray<int> out(32);
+  uniform_kernel<<<1, 32>>>(out.data());
+  EXPECT_EQ(out.read(), std::vector<int>(32, 7));
 }
 
 __global__ void sm_number_kernel(uint32_t* numbers) { numbers[blockIdx.x] = ptx::sm_number(); }

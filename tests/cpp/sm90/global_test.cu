@@ -1,7 +1,6 @@
-// The wrappers of ptx/ordering.cuh.
-#include "ptx/global.cuh"
-
+// The one-sided fences of ptx/global.cuh.
 #include "gpu_fixture.cuh"
+#include "ptx/global.cuh"
 
 namespace octavo::testing {
 namespace {

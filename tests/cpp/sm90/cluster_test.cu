@@ -1,55 +1,31 @@
-// Tile moves within a cluster, word copies, transposed stores and the reciprocal.
-#include "ptx/cluster.cuh"
-#include "ptx/shared.cuh"
-
+// What crosses the blocks of a cluster: ptx/cluster.cuh, and the multicasts of ptx/tma.cuh.
 #include <cooperative_groups.h>
 
 #include "core/cuda/tensor_map.cuh"
-#include "core/portable.h"
 #include "gpu_fixture.cuh"
-#include "ptx/cp_async.cuh"
-#include "ptx/global.cuh"
-#include "ptx/math.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/tma.cuh"
 
 namespace octavo::testing {
 namespace {
 
-using TileMoves = GpuTest<90>;
+using Cluster = GpuTest<90>;
 
-__global__ void transpose_kernel(const uint32_t* in, uint4* out) {
-  __shared__ uint4 smem[32];
-  uint32_t r[4];
-  for (int matrix = 0; matrix < 4; ++matrix) r[matrix] = in[32 * matrix + threadIdx.x];
-  ptx::store_matrices_transposed(ptx::smem_address(smem + threadIdx.x), r);
-  __syncwarp();
-  out[threadIdx.x] = smem[threadIdx.x];
+// The first thread of each block writes to the other block; the second declines.
+__global__ void __cluster_dims__(2) cluster_store_kernel(uint32_t* out) {
+  __shared__ uint32_t words[2];
+  words[threadIdx.x] = 0;
+  cooperative_groups::this_cluster().sync();
+  ptx::store_in_block_if(
+      threadIdx.x == 0, ptx::address_in_block(words + threadIdx.x, 1 - blockIdx.x), 7 + blockIdx.x);
+  cooperative_groups::this_cluster().sync();
+  out[2 * blockIdx.x + threadIdx.x] = words[threadIdx.x];
 }
 
-TEST_F(TileMoves, StoreMatricesTransposedWritesColumns) {
-  const std::vector<uint16_t> values = numbered(256);
-  const DeviceArray<uint16_t> in(values);
-  const DeviceArray<uint16_t> out(256);
-  transpose_kernel<<<1, 32>>>(reinterpret_cast<uint32_t*>(in.data()),
-                              reinterpret_cast<uint4*>(out.data()));
-  std::vector<uint16_t> wanted(256);
-  for (int i = 0; i < 256; ++i) wanted[i] = values[i / 64 * 64 + i % 8 * 8 + i / 8 % 8];
-  EXPECT_EQ(out.read(), wanted);
-}
-
-__global__ void words_kernel(const int* in, int* out) {
-  __shared__ int smem[3];
-  ptx::copy_word_async(ptx::smem_address(smem + threadIdx.x), in + 2 * threadIdx.x + 1);
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-  out[threadIdx.x] = smem[threadIdx.x];
-}
-
-TEST_F(TileMoves, CopyWordTakesAnyWord) {
-  const DeviceArray<int> in(std::vector<int>{1, 2, 3, 4, 5, 6});
-  const DeviceArray<int> out(3);
-  words_kernel<<<1, 3>>>(in.data(), out.data());
-  EXPECT_EQ(out.read(), (std::vector<int>{2, 4, 6}));
+TEST_F(Cluster, StoreInBlockReachesTheNamedBlock) {
+  const DeviceArray<uint32_t> out(4);
+  cluster_store_kernel<<<2, 2>>>(out.data());
+  EXPECT_EQ(out.read(), (std::vector<uint32_t>{8, 0, 7, 0}));
 }
 
 __device__ void init_in_cluster(ptx::Barrier& barrier, int arrivals) {
@@ -74,7 +50,7 @@ __global__ void __cluster_dims__(2) send_kernel(float4* out) {
   out[2 * blockIdx.x + threadIdx.x] = inbox[threadIdx.x];
 }
 
-TEST_F(TileMoves, SendAndArriveReachTheOtherBlock) {
+TEST_F(Cluster, SendAndArriveReachTheOtherBlock) {
   const DeviceArray<float> out(16);
   send_kernel<<<2, 2>>>(reinterpret_cast<float4*>(out.data()));
   EXPECT_EQ(out.read(), (std::vector<float>{8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7}));
@@ -108,7 +84,7 @@ __global__ void __cluster_dims__(2)
   cooperative_groups::this_cluster().sync();
 }
 
-TEST_F(TileMoves, EachWayOfLoadingFillsBothBlocks) {
+TEST_F(Cluster, EachWayOfLoadingFillsBothBlocks) {
   const std::vector<uint16_t> values = numbered(1024);
   const DeviceArray<uint16_t> in(values);
   const CUtensorMap map =
@@ -122,12 +98,50 @@ TEST_F(TileMoves, EachWayOfLoadingFillsBothBlocks) {
   }
 }
 
-__global__ void reciprocal_kernel(float* x) { x[threadIdx.x] = ptx::reciprocal(x[threadIdx.x]); }
+constexpr int kBoxRows = 8;
+constexpr int kPanels = 4;
+constexpr int kWidth = 64 * kPanels;
+constexpr int kFirstRow = 3;
+constexpr int kValidRows = 5;
 
-TEST_F(TileMoves, ReciprocalOfInfinityIsZero) {
-  const DeviceArray<float> x(std::vector<float>{1, -4, 0.5F, kInfinity});
-  reciprocal_kernel<<<1, 4>>>(x.data());
-  EXPECT_EQ(x.read(), (std::vector<float>{1, -0.25F, 2, 0}));
+// Half of the panels come by multicast, from the first block.
+__global__ void __cluster_dims__(2)
+    panels_kernel(const __grid_constant__ CUtensorMap map, bool evict_first, uint4* out) {
+  __shared__ __align__(1024) uint4 smem[kPanels * kBoxRows * 8];
+  __shared__ ptx::Barrier landed;
+  init_in_cluster(landed, 1);
+  const uint32_t to = ptx::smem_address(smem);
+  const ptx::RowBox box = ptx::row_box(2 * kWidth * kFirstRow, kValidRows, kBoxRows, 2 * kWidth);
+  if (threadIdx.x == 0) {
+    landed.arrive_expecting(sizeof(smem));
+    ptx::load_panels(to, map, landed, 0, box, evict_first);
+    if (blockIdx.x == 0) {
+      ptx::multicast_panels(to + sizeof(smem) / 2, map, landed, kPanels / 2, box, 0b11,
+                            evict_first);
+    }
+  }
+  landed.wait(0);
+  const int row = threadIdx.x / (8 * kPanels);
+  const int panel = threadIdx.x / 8 % kPanels;
+  out[blockIdx.x * blockDim.x + threadIdx.x] =
+      ptx::load_shared_16(to + ptx::swizzled<128>(panel * kBoxRows + row, threadIdx.x % 8));
+  cooperative_groups::this_cluster().sync();
+}
+
+TEST_F(Cluster, PanelsLandInOrderWithZerosForAbsentRows) {
+  const std::vector<uint16_t> values = numbered(16 * kWidth);
+  const DeviceArray<uint16_t> in(values);
+  std::vector<uint16_t> wanted(2 * kBoxRows * kWidth);
+  for (int i = 0; i < kValidRows * kWidth; ++i) {
+    wanted[i] = wanted[kBoxRows * kWidth + i] = values[kFirstRow * kWidth + i];
+  }
+  for (const bool evict_first : {false, true}) {
+    const DeviceArray<uint16_t> out(wanted.size());
+    panels_kernel<<<2, kPanels * kBoxRows * 8>>>(
+        gpu::make_panel_map(in.data(), kPanels, kPanels / 2, kBoxRows, 2 * kWidth), evict_first,
+        reinterpret_cast<uint4*>(out.data()));
+    EXPECT_EQ(out.read(), wanted);
+  }
 }
 
 }  // namespace
