@@ -8,6 +8,7 @@
 # make sanitize      run the property tests on the CPU under ASan and UBSan
 # make sanitize-gpu  run the GPU's tests under compute-sanitizer
 # make fuzz-tuning   run the reader of tuning files under a fuzzer
+# make check-copies  look for instructions that ptxas has miscompiled
 #
 # Each sets up what it needs, in .venv and build/. docs/development.md lists the settings.
 PYTHON ?= python3
@@ -15,6 +16,7 @@ VENV ?= .venv
 BUILD ?= build
 DIST ?= dist
 TOOLS ?= memcheck racecheck synccheck initcheck
+CASES ?= 2000
 
 ifeq ($(VENV),none)
   # Use $(PYTHON) as it is, and install nothing.
@@ -32,9 +34,13 @@ export PATH := $(dir $(python)):$(PATH)
 pip := $(python) -m pip
 configure = env cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(python) \
   -DOCTAVO_TVM_FFI_DIR=$(oldest_ffi) -DOCTAVO_CUDA_ARCHS='$(OCTAVO_CUDA_ARCHS)' $(CMAKE_ARGS)
+# Runs a command with NVIDIA's tools from PyPI, if they are installed, ahead of the toolkit's.
+nvidia = $(shell $(python) -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nvidia/cu13
+with_nvidia_tools = PATH="$(nvidia)/compute-sanitizer:$(nvidia)/bin:$$PATH"
 cpp_files = $(shell find include src tests examples -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test build lint format wheel release clean sanitize sanitize-gpu fuzz-tuning
+.PHONY: demo test build lint format wheel release clean
+.PHONY: sanitize sanitize-gpu fuzz-tuning check-copies
 .NOTPARALLEL:
 
 demo: build
@@ -65,12 +71,15 @@ sanitize: $(call with,test)
 	    --library $(BUILD)/liboctavo_ffi.so --cases 2000 --jobs $$(nproc) $(ARGS) || exit; done
 
 # Without torch's cache of memory, each buffer of a property test has bounds of its own.
-sanitize-gpu: build $(call with,test)
-	for tool in $(TOOLS); do \
+sanitize-gpu: build $(call with,test) $(call with,sanitizer)
+	export $(with_nvidia_tools); for tool in $(TOOLS); do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 .ci/compute-sanitizer $$tool \
-	    $(python) tests/fuzz --device cuda --bare --cases 2000 --jobs 4 --hang 600 && \
-	  .ci/compute-sanitizer $$tool \
-	    $(python) -m pytest -m gpu -n 4 $(or $(ARGS),--ignore tests/fuzz) || exit; done
+	    $(python) tests/fuzz --device cuda --bare --cases $(CASES) --jobs 4 --hang 600 && \
+	  .ci/compute-sanitizer $$tool $(python) -m pytest -m 'gpu and not timed' -n 4 \
+	    $(or $(ARGS),--ignore tests/fuzz) || exit; done
+
+check-copies: build $(call with,disassembler)
+	$(with_nvidia_tools) .ci/check-copies python/octavo/liboctavo_ffi.so
 
 fuzz-tuning: build $(call with,fuzz)
 	$(python) tests/tuning/fuzz_file.py -artifact_prefix=$(BUILD)/ $(or $(ARGS),-runs=10000 -seed=1)
@@ -92,12 +101,14 @@ wheel: $(call with,examples)
 	$(pip) wheel --no-deps --wheel-dir $(DIST) . ./compat
 
 # auditwheel gives the wheel its manylinux tag. torch and apache-tvm-ffi bring the excluded libraries.
-release: $(call with,release)
+release: $(call with,release) $(call with,disassembler)
 	OCTAVO_CUDA_ARCHS=all $(python) -m build --outdir $(DIST) .
 	$(python) -m build --outdir $(DIST) compat
 	env auditwheel repair --exclude libgomp.so.1 --exclude libtvm_ffi.so --wheel-dir $(DIST) \
 	  $(DIST)/octavo-*-linux_*.whl
 	rm $(DIST)/octavo-*-linux_*.whl
+	$(python) -m zipfile --extract $(DIST)/octavo-*.whl $(BUILD)/release
+	$(with_nvidia_tools) .ci/check-copies $(BUILD)/release/octavo/liboctavo_ffi.so
 	@! find $(DIST) -name '*.whl' -size +50000000c | sed 's/$$/ is over 50 MB/' | grep .
 
 clean:
