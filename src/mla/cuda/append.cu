@@ -43,7 +43,7 @@ __device__ __forceinline__ void store(float (&values)[kChannels / N][N], float f
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 8)
     append_kernel(const __grid_constant__ AppendParams p) {
   const Cache& cache = p.cache;
   const int token = blockIdx.x * kWarps + threadIdx.x / 32;
