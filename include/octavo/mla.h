@@ -13,19 +13,15 @@
 
 namespace octavo {
 
-/// Decode context parallelism: this rank holds the positions p with p % world == rank of every
-/// sequence, packed densely.
-struct ContextRanks {
-  int world = 1;
-  int rank = 0;
-};
-
 /// What stays fixed from step to step.
 struct MlaSpec {
   int num_heads = 0;
   int page_size = 0;
   int max_requests = 0;
-  ContextRanks dcp;
+  /// Decode context parallelism: this rank holds the positions p with p % dcp_world == dcp_rank of
+  /// every sequence, packed densely.
+  int dcp_world = 1;
+  int dcp_rank = 0;
 };
 
 /// The requests of one step. The fields are those of AttentionBatch, for a dense or CSR table.
@@ -54,7 +50,7 @@ struct MlaArgs {
   Tensor wide_q;
   Tensor wide_out;
   bool lse_base2 = false;
-  AttentionScale scale;      ///< Multiplies the logits. A tensor has one element.
+  AttentionScale scale;      ///< Multiplies the logits, and is positive. A tensor has one element.
   AttentionScale out_scale;  ///< Multiplies the output, and leaves the LSE alone.
   Tensor sinks;  ///< Optional, float32 [heads]: one more logit, which has no value. Rank 0 adds it.
 };
@@ -95,11 +91,17 @@ class Mla {
   Facts facts_;
 };
 
+/// The fields of MlaSpec that `mla_attend` cannot tell from its tensors.
+struct MlaAttendOptions {
+  int dcp_world = 1;
+  int dcp_rank = 0;
+};
+
 /// Runs without a plan and keeps nothing, so lengths on the device may change between graph
 /// replays. `batch.query_len` may be AttentionBatch::kEqualShares. Lengths on the host take a
 /// second launch and the front of `scratch`.
 void mla_attend(const MlaBatch& batch, const MlaArgs& args, const Tensor& scratch,
-                const ContextRanks& dcp = {}, Stream stream = nullptr);
+                const MlaAttendOptions& options = {}, Stream stream = nullptr);
 
 /// Each row of `q` attends to its own tokens: `slots` is [rows, top_k], each page id * page size +
 /// place in the page, or -1 for none. The optional `counts` says how many of a row's slots to read

@@ -59,15 +59,15 @@ class MLA(Planned):
     def plan(
         self,
         qo_indptr: Tensor | int,
-        kv_lens: Tensor | None,
-        page_table: Tensor,
+        kv_lens: Tensor | None = None,
+        page_table: Tensor | None = None,
         *,
         kv_indptr: Tensor | None = None,
         last_page_lens: Tensor | None = None,
         causal: bool = False,
         global_kv_lens: Tensor | None = None,
     ) -> None:
-        """Take the lengths of one step. The arguments are those of `Attention.plan`."""
+        """Take the lengths of one step, as `Attention.plan` does. A page table is required."""
         is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
         table = upload_table("MLA.plan", page_table, self._device) if is_copy else page_table
         fault = lib.mla_plan(
@@ -176,9 +176,9 @@ class MLA(Planned):
 def mla_attend(
     q: Parts,
     kv_cache: Parts,
-    qo_indptr: Tensor | int | None,
-    kv_lens: Tensor | None,
-    page_table: Tensor,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
     *,
     scale: Scale,
     return_lse: Literal[False] = ...,
@@ -190,9 +190,9 @@ def mla_attend(
 def mla_attend(
     q: Parts,
     kv_cache: Parts,
-    qo_indptr: Tensor | int | None,
-    kv_lens: Tensor | None,
-    page_table: Tensor,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
     *,
     scale: Scale,
     return_lse: Literal[True],
@@ -204,9 +204,9 @@ def mla_attend(
 def mla_attend(
     q: Parts,
     kv_cache: Parts,
-    qo_indptr: Tensor | int | None,
-    kv_lens: Tensor | None,
-    page_table: Tensor,
+    qo_indptr: Tensor | int | None = ...,
+    kv_lens: Tensor | None = ...,
+    page_table: Tensor | None = ...,
     *,
     scale: Scale,
     return_lse: bool,
@@ -217,9 +217,9 @@ def mla_attend(
 def mla_attend(
     q: Parts,
     kv_cache: Parts,
-    qo_indptr: Tensor | int | None,
-    kv_lens: Tensor | None,
-    page_table: Tensor,
+    qo_indptr: Tensor | int | None = None,
+    kv_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
     *,
     scale: Scale,
     kv_indptr: Tensor | None = None,

@@ -9,11 +9,9 @@ namespace {
 
 using Record = PlanRecord<Mla, 2>;
 
-ContextRanks read_ranks(Call& call) { return {call.int32("dcp_world"), call.int32("dcp_rank")}; }
-
 Mla read_mla(Call& call) {
   const MlaSpec spec{call.int32("num_heads"), call.int32("page_size"), call.int32("max_requests"),
-                     read_ranks(call)};
+                     call.int32("dcp_world"), call.int32("dcp_rank")};
   return {spec, read_device(call)};
 }
 
@@ -105,12 +103,12 @@ OCTAVO_BIND(mla_attend, "mla_attend") {
   read_rows_or_shares(call, batch);
   read_keys(call, batch);
   read_options(call, args);
-  ContextRanks dcp;
+  MlaAttendOptions options;
   if (call.has_more()) {
     read_rare_keys(call, batch);
-    dcp = read_ranks(call);
+    options = {call.int32("dcp_world"), call.int32("dcp_rank")};
   }
-  mla_attend(batch, args, scratch, dcp, call.stream());
+  mla_attend(batch, args, scratch, options, call.stream());
 }
 
 OCTAVO_BIND(mla_attend_sparse, "mla_attend_sparse") {

@@ -120,21 +120,21 @@ void check_scales(const Checker& check, const MlaArgs& args, RunParams& p) {
 
 }  // namespace
 
-void check_ranks(const Checker& check, const ContextRanks& dcp) {
-  check.range("dcp_world", dcp.world, 1, limits::kMaxContextRanks);
-  check.range("dcp_rank", dcp.rank, 0, dcp.world - 1);
+void check_ranks(const Checker& check, int dcp_world, int dcp_rank) {
+  check.range("dcp_world", dcp_world, 1, limits::kMaxContextRanks);
+  check.range("dcp_rank", dcp_rank, 0, dcp_world - 1);
 }
 
 void check_spec(const Checker& check, const MlaSpec& spec) {
   check.range("num_heads", spec.num_heads, 1, limits::kMaxHeads);
   check.range("page_size", spec.page_size, 1, limits::kMaxSequenceLength);
   check.range("max_requests", spec.max_requests, 0, limits::kMaxRequests);
-  check_ranks(check, spec.dcp);
+  check_ranks(check, spec.dcp_world, spec.dcp_rank);
 }
 
 batch::Checked check_batch(const Checker& check, const MlaSpec& spec, const MlaBatch& batch,
                            int query_len) {
-  if (spec.dcp.world > 1) check.present("global_kv_lens", batch.global_kv_lens);
+  if (spec.dcp_world > 1) check.present("global_kv_lens", batch.global_kv_lens);
   batch::Tensors tensors = batch::tensors_of(batch);
   tensors.query_len = query_len;
   tensors.global_kv_lens = &batch.global_kv_lens;
@@ -142,7 +142,7 @@ batch::Checked check_batch(const Checker& check, const MlaSpec& spec, const MlaB
                               {spec.page_size, spec.max_requests, 0, max_rows_of(spec.num_heads)});
 }
 
-Layer check_layer(const Checker& check, const MlaArgs& args, const ContextRanks& dcp) {
+Layer check_layer(const Checker& check, const MlaArgs& args, int dcp_world, int dcp_rank) {
   Layer layer;
   RunParams& p = layer.params;
   check_queries(check, args, layer);
@@ -150,10 +150,10 @@ Layer check_layer(const Checker& check, const MlaArgs& args, const ContextRanks&
   check_scales(check, args, p);
   if (args.sinks.present()) {
     check.input("sinks", args.sinks, {DType::kFloat32}, {p.num_heads.value()});
-    if (dcp.rank == 0) p.sinks = static_cast<const float*>(args.sinks.data);
+    if (dcp_rank == 0) p.sinks = static_cast<const float*>(args.sinks.data);
   }
-  p.world = Divisor(dcp.world);
-  p.rank = dcp.rank;
+  p.world = Divisor(dcp_world);
+  p.rank = dcp_rank;
   p.lengths.max_rows = max_rows_of(p.num_heads.value());
   return layer;
 }

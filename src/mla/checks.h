@@ -10,7 +10,7 @@
 
 namespace octavo::mla {
 
-void check_ranks(const Checker& check, const ContextRanks& dcp);
+void check_ranks(const Checker& check, int dcp_world, int dcp_rank);
 void check_spec(const Checker& check, const MlaSpec& spec);
 
 // `query_len` stands in for the batch's.
@@ -31,7 +31,7 @@ struct Layer {
 };
 
 // Fills in the tensors, the scales and the ranks. The requests and the table are left.
-Layer check_layer(const Checker& check, const MlaArgs& args, const ContextRanks& dcp);
+Layer check_layer(const Checker& check, const MlaArgs& args, int dcp_world = 1, int dcp_rank = 0);
 
 // q must have the rows that a batch names, if the host knows them.
 void check_rows(const Checker& check, const RunParams& params, int64_t needed);

@@ -132,7 +132,7 @@ void Mla::run(const Tensor& state, const Tensor& scratch, const MlaArgs& args,
   const Checker check("MLA.run", device_);
   if (!facts_.planned) check.fail("plan", "be called first", "no plan");
   batch::check_bytes(check, "state", state, static_cast<int64_t>(state_bytes()));
-  mla::Layer layer = mla::check_layer(check, args, spec_.dcp);
+  mla::Layer layer = mla::check_layer(check, args, spec_.dcp_world, spec_.dcp_rank);
   RunParams& params = layer.params;
   const auto expect = [&](const char* name, int found, int wanted, const char* what) {
     if (found == wanted) return;
@@ -154,17 +154,18 @@ void Mla::run(const Tensor& state, const Tensor& scratch, const MlaArgs& args,
 }
 
 void mla_attend(const MlaBatch& batch, const MlaArgs& args, const Tensor& scratch,
-                const ContextRanks& dcp, Stream stream) {
+                const MlaAttendOptions& options, Stream stream) {
   const Device device = args.q.device;
   const Checker check("mla_attend", device);
-  mla::check_ranks(check, dcp);
-  mla::Layer layer = mla::check_layer(check, args, dcp);
+  mla::check_ranks(check, options.dcp_world, options.dcp_rank);
+  mla::Layer layer = mla::check_layer(check, args, options.dcp_world, options.dcp_rank);
   RunParams& params = layer.params;
   check.on_device("page_table", batch.page_table);
   const bool shares = !batch.qo_indptr.present() && batch.query_len == AttentionBatch::kEqualShares;
+  const MlaSpec spec{params.num_heads.value(), params.cache.page_size.value(), limits::kMaxRequests,
+                     options.dcp_world, options.dcp_rank};
   const batch::Checked checked = mla::check_batch(
-      check, {params.num_heads.value(), params.cache.page_size.value(), limits::kMaxRequests, dcp},
-      batch, shares ? equal_share(check, batch, args.q, params.num_rows) : batch.query_len);
+      check, spec, batch, shares ? equal_share(check, batch, args.q, params.num_rows) : batch.query_len);
   mla::check_rows(check, params, checked.num_rows);
   const int requests = checked.lengths.num_requests;
   const bool carries = device.is_cuda() && checked.on_host.any();
@@ -189,7 +190,7 @@ void mla_attend(const MlaBatch& batch, const MlaArgs& args, const Tensor& scratc
 void mla_attend_sparse(const MlaArgs& args, const Tensor& slots, const Tensor& counts,
                        const Tensor& scratch, Stream stream) {
   const Checker check("mla_attend_sparse", args.q.device);
-  mla::Layer layer = mla::check_layer(check, args, {});
+  mla::Layer layer = mla::check_layer(check, args);
   RunParams& params = layer.params;
   mla::check_slots(check, slots, counts, params);
   const Room room = check_room(check, scratch, 0, params, params.num_rows);
