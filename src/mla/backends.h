@@ -14,7 +14,7 @@ struct Room {
   void* scratch;
   size_t bytes;
   int64_t typical_rows;  // Query vectors of a request.
-  int num_requests;      // A graph may replay the run after a plan for another number.
+  int num_requests;      // Only a guess: a graph may replay the run after another plan.
 };
 
 namespace cpu {

@@ -9,7 +9,7 @@
 namespace octavo::mla {
 namespace {
 
-constexpr int kScaleBytes = kLatent / kScaleGroup * sizeof(float);
+constexpr int kScaleBytes = kScaleGroups * sizeof(float);
 constexpr int kPackedBytes = kLatent + kScaleBytes + kRotary * 2;
 
 // [pages, page_size, width]
@@ -38,9 +38,7 @@ void view_packed(const Checker& check, const MlaCache& given, const Tensor& byte
   cache.rotary_dtype = DType::kBFloat16;
   cache.scales = plane_of(bytes, kLatent);
   cache.rotary = plane_of(bytes, kLatent + kScaleBytes);
-  const Plane& scales = cache.scales;
-  if ((reinterpret_cast<intptr_t>(scales.data) | scales.outer_stride | scales.inner_stride) % 4 !=
-      0) {
+  if (!cache.scales.is_aligned(sizeof(float))) {
     check.fail("a packed kv_cache", "have its float32 scales aligned to 4 bytes", "an odd view");
   }
 }
@@ -59,7 +57,7 @@ void view_parts(const Checker& check, const MlaCache& given, const Tensor& laten
                 {pages, page_size, empty ? 0 : kRotary});
     cache.rotary_dtype = rope.dtype;
     if (!empty) cache.rotary = plane_of(rope);
-  } else if (latent.shape[2] == kLatent + kRotary) {
+  } else if (latent.shape[2] == kWidth) {
     cache.rotary = plane_of(latent, kLatent * element_bytes(latent.dtype));
   } else if (latent.shape[2] != kLatent) {
     check.fail("kv_cache", "have a last axis of 576, 512 or, if packed, 656",
@@ -71,7 +69,7 @@ void view_parts(const Checker& check, const MlaCache& given, const Tensor& laten
   }
   const Tensor scales = without_head_axis(given.block_scales);
   check.input("the block scales", scales, {DType::kFloat32},
-              {pages, page_size, kLatent / kScaleGroup});
+              {pages, page_size, kScaleGroups});
   cache.scales = plane_of(scales);
 }
 

@@ -30,7 +30,7 @@ struct Layer {
   Conversion out;
 };
 
-// Fills in the tensors, the scales and the ranks. The requests and the table are left.
+// Fills in the tensors, the scales and the ranks, but not the requests or the table.
 Layer check_layer(const Checker& check, const MlaArgs& args, int dcp_world = 1, int dcp_rank = 0);
 
 // q must have the rows that a batch names, if the host knows them.

@@ -15,7 +15,9 @@ namespace octavo::mla {
 
 inline constexpr int kLatent = 512;
 inline constexpr int kRotary = 64;
+inline constexpr int kWidth = kLatent + kRotary;
 inline constexpr int kScaleGroup = 128;  // Latent channels that share a scale.
+inline constexpr int kScaleGroups = kLatent / kScaleGroup;
 
 // [outer, inner, ...]: rows and heads of a query tensor, or pages and tokens of a cache. Strides
 // are in bytes. `data` is null for a tensor that is absent.
@@ -27,9 +29,9 @@ struct Plane {
   OCTAVO_HD char* at(int64_t outer, int64_t inner) const {
     return data + outer * outer_stride + inner * inner_stride;
   }
-  // Whether every row starts on a boundary of 16 bytes.
-  bool is_aligned() const {
-    return (reinterpret_cast<intptr_t>(data) | outer_stride | inner_stride) % 16 == 0;
+  // Whether every row starts on a boundary of `bytes`.
+  bool is_aligned(int bytes = 16) const {
+    return (reinterpret_cast<intptr_t>(data) | outer_stride | inner_stride) % bytes == 0;
   }
 };
 

@@ -8,6 +8,7 @@
 #include "core/parallel.h"
 #include "core/weigher.h"
 #include "mla/backends.h"
+#include "mla/chores.h"
 #include "mla/cpu/rows.h"
 #include "mla/cpu/tile.h"
 #include "simd/dispatch.h"
@@ -21,10 +22,9 @@ int num_workers() { return 4 * num_threads(); }
 // `values` times `normalizer` is the attention's result, and `lse` is in base 2.
 void write_vector(const RunParams& p, int vector, const float* values, float normalizer,
                   float lse) {
-  const int row = p.num_heads.divide(vector);
-  const int head = vector - row * p.num_heads.value();
-  store_row(p.dtype, values, p.out.at(row, head), kLatent, normalizer * p.out_scale.load());
-  if (p.lse.data != nullptr) *reinterpret_cast<float*>(p.lse.at(row, head)) = lse * p.lse_scale;
+  const auto [token, head] = p.vector_at(vector);
+  store_row(p.dtype, values, p.out.at(token, head), kLatent, normalizer * p.out_scale.load());
+  if (p.lse.data != nullptr) *reinterpret_cast<float*>(p.lse.at(token, head)) = lse * p.lse_scale;
 }
 
 void run_segment(const RunParams& p, const Segment& segment, int worker) {
@@ -36,7 +36,7 @@ void run_segment(const RunParams& p, const Segment& segment, int worker) {
     float normalizer = totals.sum[row] == 0 ? 0 : 1 / totals.sum[row];
     float lse = totals.max[row] + std::log2(totals.sum[row]);
     if (p.sinks != nullptr && share.part == 0) {
-      const float sink = p.sinks[vector % p.num_heads.value()] * kLog2E;
+      const float sink = p.sinks[p.vector_at(vector).head] * kLog2E;
       Weigher weigher(1);
       if (!Weigher::is_empty(lse)) weigher.add(lse);
       if (!Weigher::is_empty(sink)) normalizer *= weigher.add(sink).of_total;

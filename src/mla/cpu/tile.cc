@@ -29,7 +29,6 @@ using sv::Floats;
 using sv::kLanes;
 
 constexpr int kKeys = 16;
-constexpr int kWidth = kLatent + kRotary;
 // A product keeps kRows x kColumns vectors in registers: 12 of AVX2's 16, or 16 of 32.
 constexpr int kRows = kLanes >= 16 ? 4 : 3;
 constexpr int kColumns = 4;
@@ -191,9 +190,7 @@ void start_rows(const RunParams& p, const Segment& segment, Operands& operands, 
   operands.width = p.cache.rotary.data != nullptr ? kWidth : kLatent;
   operands.scale = p.logit_scale.load();
   for (int row = 0; row < segment.share.tile.rows; ++row) {
-    const int vector = segment.share.tile.first_vector + row;
-    const int token = p.num_heads.divide(vector);
-    const int head = vector - token * p.num_heads.value();
+    const auto [token, head] = p.vector_at(segment.share.tile.first_vector + row);
     load_row(p.dtype, p.q_latent.at(token, head), operands.q[row], kLatent);
     if (operands.width > kLatent) {
       load_row(p.dtype, p.q_rotary.at(token, head), operands.q[row] + kLatent, kRotary);

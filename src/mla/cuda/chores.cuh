@@ -1,9 +1,9 @@
-// The parts of a run that belong to no segment.
+// How a kernel's warps do the chores of mla/chores.h.
 #pragma once
 
 #include "batch/cuda/block_crew.cuh"
 #include "core/cuda/floats.cuh"
-#include "mla/schedule.h"
+#include "mla/chores.h"
 
 namespace octavo::mla::cuda {
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "core/cuda/floats.cuh"
 #include "core/cuda/tensor_map.cuh"
 #include "mla/sm90/shared.cuh"
 
@@ -35,7 +34,7 @@ bool takes(const RunParams& p) {
   }
   return fits_32_bits(p.table.stride) && p.q_latent.is_aligned() && p.q_rotary.is_aligned() &&
          p.out.is_aligned() && p.cache.latent.is_aligned() && p.cache.rotary.is_aligned() &&
-         gpu::all_aligned(4, scales.data, scales.outer_stride, scales.inner_stride);
+         scales.is_aligned(sizeof(float));
 }
 
 void run(const RunParams& p, Stream stream) {

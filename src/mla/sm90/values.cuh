@@ -1,6 +1,6 @@
 // The two value warpgroups of the Hopper MLA kernel. A tile's output, 64 x 512 floats, fills their
-// registers, so each keeps half of the channels. They know first when a
-// stage is free, so they also fill the ring.
+// registers, so each keeps half of the channels. They know first when a stage is free, so they also
+// fill the ring.
 #pragma once
 
 #include "mla/sm90/feed.cuh"

@@ -23,7 +23,7 @@ class CodeLoader : public RowLoader {
 
   __device__ __forceinline__ void start(const Args& args, Smem& smem, Turn turn,
                                         const Lane& lane) const {
-    copy<kLatent / kScaleGroup>(args, smem, turn.index(), lane,
+    copy<kScaleGroups>(args, smem, turn.index(), lane,
                                 lane.part_offset() < args.rotary_bytes);
   }
 };

@@ -29,6 +29,8 @@ class ScoreWarp {
       const int key_end = ptx::uniform(segment.key_end);
 #pragma unroll 1
       for (int key = ptx::uniform(segment.key_begin); key < key_end; key += kStepKeys) {
+        // In a ring of odd size a warp skips every other phase of a slot. That phase has ended,
+        // since slots fill in order and the warp has waited for a later one.
         smem_.filled[turn.index].wait(turn.parity);
         score(turn, key, ends, smem_.scores[stage.index][query_slot()]);
         arrive_as_warp(smem_.scored[stage.index]);

@@ -26,9 +26,7 @@ inline constexpr int kStepSlots = 2;
 inline constexpr int kStepKeys = kStepSlots * kSlotRows;
 inline constexpr int kSegments = 4;
 
-inline constexpr int kWidth = kLatent + kRotary;
 inline constexpr int kQueryBytes = 2 * kWidth;
-inline constexpr int kScaleGroups = kLatent / kScaleGroup;
 inline constexpr int kWarpChannels = kLatent / kGroupWarps;  // Of a value warp's output.
 
 // 16 query vectors, as the first operand of mma.
