@@ -105,7 +105,6 @@ const float* on_device(const Checker& check, const char* name, const Tensor& sca
 void check_scales(const Checker& check, const MlaArgs& args, RunParams& p) {
   const QuantScale& stored = args.cache.scale;
   const float* stored_factor = view_scale(check, "kv_scale", stored).on_device;
-  // Kernels take the maximum before scaling, and mask with -inf: both need a positive scale.
   check_positive(check, "scale", args.scale.value);
   p.logit_scale = {args.scale.value * stored.value * kLog2E,
                    on_device(check, "scale", args.scale.tensor), stored_factor};

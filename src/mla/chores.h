@@ -6,9 +6,11 @@
 
 namespace octavo::mla {
 
-// Reports a plan for the other form of table, which the host cannot see when a graph replays.
+// Reports what the host cannot see and no request is to blame for: a negative or NaN scale on the
+// device, and in a replay a plan for the other form of table. One thread calls it in each run.
 template <class Faults>
-OCTAVO_HD void check_plan(const RunParams& p, const Faults& faults) {
+OCTAVO_HD void check_run(const RunParams& p, const Faults& faults) {
+  faults.expect(FaultKind::kScaleSign, 0, p.logit_scale.load() >= 0 ? 0 : -1, 0, 1);
   if (p.plan == nullptr || p.plan->num_requests == 0) return;
   faults.expect(FaultKind::kTableRank, 0, p.table_rank, p.plan->table_rank, p.plan->table_rank);
 }

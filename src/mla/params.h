@@ -4,6 +4,7 @@
 // A key is a latent vector and a rotary part; its value is the latent vector again.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "batch/lengths.h"
@@ -150,6 +151,10 @@ struct RunParams {
     return plan != nullptr ? plan->num_requests : lengths.num_requests;
   }
   OCTAVO_HD bool is_causal() const { return (causal < 0 ? plan->causal : causal) != 0; }
+
+  // Positive whatever lies on the device, so a kernel may take the maximum, and mask with -inf,
+  // before scaling.
+  OCTAVO_HD float positive_logit_scale() const { return fmaxf(logit_scale.load(), 1e-30F); }
 
   // The row of q and the head of a query vector.
   struct Vector {

@@ -50,6 +50,12 @@ def test_extreme_scores(backend, sign):
     assert (batch.attend().out == sign * 64).all()
 
 
+@pytest.mark.parametrize("heads", [4, 64])
+def test_a_scale_of_zero_on_the_device_gives_the_mean(backend, heads):
+    batch = Batch(backend, *MIXED, heads=heads)
+    batch.attend(scale=torch.zeros(1, device=backend)).check(batch.expected(scale=0.0))
+
+
 def test_scores_that_keep_rising(backend):
     batch = Batch(backend, [2], [700])
     batch.q[..., -1] = 8

@@ -1,5 +1,7 @@
 """Plans and runs that disagree, and bad indices: a named error, and the next call works."""
 
+import math
+
 import pytest
 import torch
 
@@ -81,6 +83,16 @@ def test_a_table_narrower_than_planned(backend):
     with raises_fault(backend, "request 1: its place in page_table"):
         run_into(result, batch, "run", page_table=batch.indices["page_table"][:, :5])
     result.check(batch.expected(), unspecified=[1])
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize(("name", "value"), [("scale", -0.1), ("scale", math.nan), ("kv_scale", -1.0)])
+def test_a_bad_scale_on_the_device(backend, name, value, heads):
+    batch = Batch(backend, *LENGTHS, heads=heads)
+    result = batch.outputs()
+    with raises_fault(backend, "the sign of its logit scale"):
+        run_into(result, batch, "run", **{name: torch.tensor([value], device=backend)})
+    assert result.out.isfinite().all() and result.lse.isfinite().all()
 
 
 def test_a_refused_plan_leaves_the_last_one(device):

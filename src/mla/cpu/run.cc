@@ -123,7 +123,7 @@ void run(RunParams& p, const Room& room) {
   std::fill_n(p.workers.shares, 2 * splitters, Share{});
 
   const PlanHeader batch{p.num_requests(), p.is_causal() ? 1 : 0, p.table_rank};
-  check_plan(p, p.faults);
+  check_run(p, p.faults);
   const Census all = take_census(p, batch);
   const std::vector<Cursor> starts = find_starts(p, batch, Line(p.workers, all));
   parallel_for(static_cast<int64_t>(starts.size()) * team_size, [&](int64_t task) {

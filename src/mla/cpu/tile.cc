@@ -188,7 +188,7 @@ HWY_NOINLINE void attend_rows(const Operands& operands, const Block& block, int 
 
 void start_rows(const RunParams& p, const Segment& segment, Operands& operands, Totals& totals) {
   operands.width = p.cache.rotary.data != nullptr ? kWidth : kLatent;
-  operands.scale = p.logit_scale.load();
+  operands.scale = p.positive_logit_scale();
   for (int row = 0; row < segment.share.tile.rows; ++row) {
     const auto [token, head] = p.vector_at(segment.share.tile.first_vector + row);
     load_row(p.dtype, p.q_latent.at(token, head), operands.q[row], kLatent);

@@ -60,7 +60,7 @@ template <int kWarps, class Sync>
 __device__ __forceinline__ void check_batch(const RunParams& p, int thread, void* room,
                                             const Sync& sync) {
   FirstFault faults;
-  if (thread == 0) check_plan(p, faults);
+  if (thread == 0) check_run(p, faults);
   Request request;
   const auto read = [&](int i) {
     request = p.request(i, faults);

@@ -351,7 +351,7 @@ template <class T>
 class Softmax {
  public:
   __device__ Softmax(const RunParams& p, const Segment& segment)
-      : band_(warp_index() - kFirstSoftmaxWarp), scale_(p.logit_scale.load()) {
+      : band_(warp_index() - kFirstSoftmaxWarp), scale_(p.positive_logit_scale()) {
     if (band_ >= round_up(segment.share.tile.rows, 16) / 8) band_ = -1;
     const Row row(p, segment.share.tile, index());
     visible_end_ = row.exists ? segment.visible_end(p, row.token) : 0;

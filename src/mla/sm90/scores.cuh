@@ -17,7 +17,7 @@ class ScoreWarp {
   __device__ ScoreWarp(const Args& args, Smem& smem) : p_(args.run), smem_(smem) {}
 
   __device__ __forceinline__ void run() {
-    const float scale = ptx::uniform(fmaxf(p_.logit_scale.load(), kLeastScale));
+    const float scale = ptx::uniform(p_.positive_logit_scale());
     uint32_t odd = 0;
     for (SegmentTurn place;; place = place.next(), odd ^= 1) {
       if (thread() == kValueThreads) find_segments(place.index());
@@ -38,7 +38,6 @@ class ScoreWarp {
   }
 
  private:
-  static constexpr float kLeastScale = 1e-30F;  // Keeps a masked score at -inf.
   static constexpr int kHeldSteps = kLatent / 16 - 1;
 
   // Leaves the last block's weights unannounced.

@@ -11,7 +11,7 @@ template <class Cfg>
 class ScoreWarp {
  public:
   __device__ ScoreWarp(const Args& args, Smem<Cfg>& smem)
-      : args_(args), p_(args.run), smem_(smem), scale_(p_.logit_scale.load()) {}
+      : args_(args), p_(args.run), smem_(smem), scale_(p_.positive_logit_scale()) {}
 
   __device__ __forceinline__ void run() {
     SlotTurn<Cfg> turn{first_octet() / 2};
