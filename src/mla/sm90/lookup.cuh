@@ -41,7 +41,7 @@ class Lookup {
     const bool wanted = key < key_end_;
     const bool in_pool = high_ == 0 && low_ < p.cache.num_pages * (p.sparse ? page_size : 1);
     const bool is_padding = p.sparse && low_ == ~0U && high_ == (p.table.wide ? ~0U : 0);
-    if (wanted && !in_pool && !is_padding) smem.bad_keys[segment_index()] = key;
+    if (wanted && !in_pool && !is_padding) atomicExch(&smem.bad_keys[segment_index()], key);
     const RunParams::Place place{p.sparse ? quotient : static_cast<int>(low_),
                                  static_cast<int>(slot - quotient * page_size)};
     const uint64_t offset = offset_of(p.cache.latent, place);
