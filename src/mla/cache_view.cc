@@ -68,8 +68,7 @@ void view_parts(const Checker& check, const MlaCache& given, const Tensor& laten
     check.absent("the block scales", given.block_scales, "unless the latent cache is FP8");
   }
   const Tensor scales = without_head_axis(given.block_scales);
-  check.input("the block scales", scales, {DType::kFloat32},
-              {pages, page_size, kScaleGroups});
+  check.input("the block scales", scales, {DType::kFloat32}, {pages, page_size, kScaleGroups});
   cache.scales = plane_of(scales);
 }
 

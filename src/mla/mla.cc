@@ -165,7 +165,8 @@ void mla_attend(const MlaBatch& batch, const MlaArgs& args, const Tensor& scratc
   const MlaSpec spec{params.num_heads.value(), params.cache.page_size.value(), limits::kMaxRequests,
                      options.dcp_world, options.dcp_rank};
   const batch::Checked checked = mla::check_batch(
-      check, spec, batch, shares ? equal_share(check, batch, args.q, params.num_rows) : batch.query_len);
+      check, spec, batch,
+      shares ? equal_share(check, batch, args.q, params.num_rows) : batch.query_len);
   mla::check_rows(check, params, checked.num_rows);
   const int requests = checked.lengths.num_requests;
   const bool carries = device.is_cuda() && checked.on_host.any();

@@ -86,7 +86,9 @@ def test_a_table_narrower_than_planned(backend):
 
 
 @pytest.mark.parametrize("heads", [8, 64])
-@pytest.mark.parametrize(("name", "value"), [("scale", -0.1), ("scale", math.nan), ("kv_scale", -1.0)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("scale", -0.1), ("scale", math.nan), ("kv_scale", -1.0)]
+)
 def test_a_bad_scale_on_the_device(backend, name, value, heads):
     batch = Batch(backend, *LENGTHS, heads=heads)
     result = batch.outputs()

@@ -18,6 +18,10 @@ class Feed {
       std::conditional_t<kLoader == Loader::kTma, BoxLoader,
                          std::conditional_t<kLoader == Loader::kGather, RowLoader, CodeLoader>>;
 
+  // Each thread arrives once for each filling of a stage. A RowLoader adds an arrival for each
+  // warp.
+  static constexpr int kArrivals = kValueThreads + (kLoader == Loader::kGather ? kValueWarps : 0);
+
   struct Next {
     int queries;  // The index of their segment, or -1 for keys.
     KeyLoader keys;
@@ -27,7 +31,7 @@ class Feed {
   __device__ Feed(const Args& args, Smem& smem) : args_(args), smem_(smem) {}
 
   __device__ __forceinline__ Next prepare(Turn turn) {
-    if (kWidens && is_widened_ != 0) arrive_as_warp(smem_.filled[turn.next().index()]);
+    if (kWidens && is_widened_ != 0) smem_.filled[turn.next().index()].arrive();
     Next next{};
     next.queries = lookup_.is_at_queries() ? static_cast<int>(lookup_.segment_index()) : -1;
     // Also for queries: a loader that is made in every turn takes fewer registers.
@@ -46,6 +50,7 @@ class Feed {
       next.keys.start(args_, smem_, turn, lane_);
     } else {
       load_queries(args_.run, smem_, smem_.segments[next.queries].share.tile, turn.index(), lane_);
+      if (kLoader == Loader::kGather && ptx::elect_one()) smem_.filled[turn.index()].arrive();
       if (kLoader == Loader::kTma && args_.paired && BoxLoader::needs_places()) {
         BoxLoader::meet_peer(smem_, turn);
       }

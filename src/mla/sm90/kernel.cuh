@@ -7,6 +7,8 @@
 //            are read a second time, transposed, as the values.
 // Pipeline:  while one block is scored, the one before it meets its weights and the next one loads.
 //            The ring runs on from one segment into the next, whose queries take one turn in it.
+// Barriers:  each thread arrives for itself, since racecheck does not follow a __syncwarp to the
+//            arrival of one lane.
 #pragma once
 
 #include "core/cuda/launch.cuh"
@@ -28,10 +30,10 @@ __global__ void __launch_bounds__(kThreads, 1) mla_kernel(const __grid_constant_
   const int group = ptx::uniform(threadIdx.x / 128);
   if (threadIdx.x == 0) {
     for (ptx::Barrier& barrier : smem.segment_ready) barrier.init(1);
-    for (ptx::Barrier& barrier : smem.filled) barrier.init(kValueWarps);
-    for (ptx::Barrier& barrier : smem.weighed) barrier.init(kScoreWarps);
+    for (ptx::Barrier& barrier : smem.filled) barrier.init(Feed<T, kLoader>::kArrivals);
+    for (ptx::Barrier& barrier : smem.weighed) barrier.init(kScoreThreads);
     smem.pair_ready.init(2);
-    smem.factors_read.init(kValueWarps);
+    smem.factors_read.init(kValueThreads);
     smem.all_stored.init(1);
     smem.unannounced = 0;
     ptx::fence_async_proxy();

@@ -10,12 +10,6 @@
 
 namespace octavo::mla::sm90 {
 
-// Every value warp does this once for each filling of a stage.
-__device__ __forceinline__ void arrive_as_warp(ptx::Barrier& barrier) {
-  __syncwarp();
-  if (ptx::elect_one()) barrier.arrive();
-}
-
 // A lane's places in a stage. They pass through a shuffle, or else the compiler would work them out
 // anew in every turn, from a threadIdx whose reading queues behind the copies.
 class Lane {
@@ -70,8 +64,7 @@ __device__ __forceinline__ void load_queries(const RunParams& p, Smem& smem, Til
                     p.q_rotary.at(token, head) + lane.part_offset(),
                     row < tile.rows && p.q_rotary.data != nullptr);
   }
-  ptx::hold_for_copies(smem.filled[stage]);
-  arrive_as_warp(smem.filled[stage]);
+  ptx::arrive_after_copies(smem.filled[stage].address());
 }
 
 // A loader makes ready for a block of keys while its stage is still in use, and later starts the
@@ -102,11 +95,11 @@ class BoxLoader {
   __device__ __forceinline__ void start(const Args& args, Smem& smem, Turn turn,
                                         const Lane& /*lane*/) const {
     ptx::Barrier& filled = smem.filled[turn.index()];
-    if (!needs_places()) return arrive_as_warp(filled);
+    if (!needs_places()) return filled.arrive();
     const uint32_t block = smem.block(turn.index());
     const bool once = args.reads_once;
     const uint32_t rotary = block + kRotaryPanel * kPanelBytes;
-    if (ptx::elect_one()) filled.arrive_expecting(kBlockBytes);
+    ptx::elect_one() ? filled.arrive_expecting(kBlockBytes) : filled.arrive();
     if (args.paired) {
       constexpr uint16_t kBoth = 0b11;
       const int panel = blockIdx.x % 2 * kBoxPanels;
@@ -166,11 +159,19 @@ class RowLoader {
                                         const Lane& lane) const {
     const uint32_t stage = turn.index();
     copy<kRotaryPanel>(args, smem, stage, lane, args.run.cache.rotary.data != nullptr);
-    ptx::hold_for_copies(smem.filled[stage]);
-    arrive_as_warp(smem.filled[stage]);
+    ptx::arrive_after_copies(smem.filled[stage].address());
+    // That arrival orders only the copies.
+    if (ptx::elect_one()) {
+      note_present(smem, stage, lane);
+      smem.filled[stage].arrive();
+    }
   }
 
  protected:
+  __device__ __forceinline__ void note_present(Smem& smem, uint32_t stage, const Lane& lane) const {
+    smem.present[stage][lane.warp()] = present_;
+  }
+
   // A latent of kPieces times 128 bytes. Each piece lands in the last of the panels that it is for.
   template <int kPieces>
   __device__ __forceinline__ void copy(const Args& args, Smem& smem, uint32_t stage,
@@ -190,7 +191,6 @@ class RowLoader {
                         policy...);
       }
     };
-    smem.present[stage][lane.warp()] = present_;
     args.reads_once ? copy_with(ptx::evict_first_policy()) : copy_with();
   }
 

@@ -156,7 +156,7 @@ class ScoreWarp {
   __device__ __forceinline__ void announce(uint32_t stage) {
     ptx::fence_async_proxy();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) smem_.weighed[stage].arrive();
+    smem_.weighed[stage].arrive();
   }
 
   __device__ __forceinline__ void issue_scores(uint32_t stage) {

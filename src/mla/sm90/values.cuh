@@ -99,8 +99,7 @@ class ValueWarp {
     const Segment& segment = smem_.segments[index];
     const Share& share = segment.share;
     const float factors[2] = {smem_.factors[tile_row(0)], smem_.factors[tile_row(1)]};
-    __syncwarp();
-    if (ptx::elect_one()) smem_.factors_read.arrive();
+    smem_.factors_read.arrive();
     if (ptx::uniform(tile_row(0) < share.tile.rows)) {
       ptx::scale_rows(out_, factors);
       if (ptx::uniform(share.parts) > 1) {

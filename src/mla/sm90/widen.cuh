@@ -23,8 +23,8 @@ class CodeLoader : public RowLoader {
 
   __device__ __forceinline__ void start(const Args& args, Smem& smem, Turn turn,
                                         const Lane& lane) const {
-    copy<kScaleGroups>(args, smem, turn.index(), lane,
-                                lane.part_offset() < args.rotary_bytes);
+    note_present(smem, turn.index(), lane);
+    copy<kScaleGroups>(args, smem, turn.index(), lane, lane.part_offset() < args.rotary_bytes);
   }
 };
 

@@ -33,12 +33,12 @@ __device__ __forceinline__ void prepare(Smem<Cfg>& smem) {
   }
   if (!ptx::elect_one()) return;
   for (ptx::Barrier& barrier : smem.filled) barrier.init((32 + 1) * kKeyWarps);
-  for (ptx::Barrier& barrier : smem.emptied) barrier.init(kGroupWarps);
+  for (ptx::Barrier& barrier : smem.emptied) barrier.init(kGroupThreads);
   smem.queries_filled.init(32);
-  smem.queries_emptied.init(kGroupWarps);
-  for (ptx::Barrier& barrier : smem.scored) barrier.init(kGroupWarps);
+  smem.queries_emptied.init(kGroupThreads);
+  for (ptx::Barrier& barrier : smem.scored) barrier.init(kGroupThreads);
   for (ptx::Barrier& barrier : smem.announced) barrier.init(1);
-  for (ptx::Barrier& barrier : smem.finished) barrier.init(kThreads / 32 - 1);
+  for (ptx::Barrier& barrier : smem.finished) barrier.init(kThreads - 32);
   smem.all_finished.init(1);
   for (Share& share : smem.shares) share = {};
 }

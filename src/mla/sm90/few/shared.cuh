@@ -65,9 +65,10 @@ __device__ __forceinline__ uint32_t group_warp() { return threadIdx.x / 32 % kGr
 
 __device__ __forceinline__ void sync_values() { ptx::named_sync(kValueBarrier, kGroupThreads); }
 
+// Each lane arrives for itself, since racecheck does not follow a __syncwarp to the arrival of one.
 __device__ __forceinline__ void arrive_as_warp(ptx::Barrier& barrier) {
   __syncwarp();
-  if (lane() == 0) barrier.arrive();
+  barrier.arrive();
 }
 
 // sm90::takes has seen to it that a cache's strides fit 32 bits.
