@@ -70,7 +70,7 @@ def token_positions(
     kv_lens: Tensor,
     num_tokens: int,
     *,
-    out: tuple[Tensor | None, Tensor | None] = (None, None),
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     num_rows: Tensor | None = None,
     num_requests: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:

@@ -103,6 +103,17 @@ def test_offsets_beyond_32_bits(device):
     check(octavo.merge_states(far.copy_(v), lse), v, lse)
 
 
+@pytest.mark.parametrize("given", [0, 1])
+def test_one_result_may_be_left_to_allocate(device, given):
+    v, lse = states(device, 2)
+    for merge, inputs in ((octavo.merge_state, two(v, lse)), (octavo.merge_states, (v, lse))):
+        out = [None, None]
+        out[given] = poisoned(v)[given]
+        got = merge(*inputs, out=out)
+        assert got[given] is out[given]
+        check(got, v, lse)
+
+
 def test_row_count(device):
     v, lse = states(device, 2)
     count = torch.tensor([4], device=device)
