@@ -12,8 +12,7 @@ from fuzz.tables import BAD, LONGEST, gather, random_places, read_places, read_r
 from layers.reference import FLOATS
 from mla import reference
 from mla.batch import FORMS, Batch, Pool
-from mla.reference import LATENT, SCALE
-from mla.test_cache import quantised
+from mla.reference import LATENT, SCALE, quantised
 
 
 def random_form(case):
@@ -90,7 +89,7 @@ def mla(case):
         rows=sum(q_lens) + case.pick(0, 0, 2),
         poison=0 if case.corrupts else 0xFF,
     )
-    indices = {name: tensor for name, tensor in batch.indices.items() if tensor is not None}
+    indices = dict(batch.indices)
     ranks = {"dcp_world": world, "dcp_rank": rank}
     if world > 1:
         indices["global_kv_lens"] = torch.tensor(whole, dtype=torch.int64)
@@ -101,7 +100,7 @@ def mla(case):
         batch.q.nan_to_num_(0)
     requests = read_requests(indices, len(batch.q), pages, batch.page_size)
     arguments, options = layer_arguments(case, batch.q, batch.pool)
-    causal, indices = case.chance(0.6), {"kv_lens": None} | indices
+    causal = case.chance(0.6)
     scratch = case.some(scratch=lambda: random_scratch(case))
 
     if case.chance(0.5):

@@ -67,6 +67,7 @@ def test_bad_arguments_leave_every_buffer_untouched(device, spoil, error, words)
 
 
 @pytest.mark.gpu
+@pytest.mark.timed
 def test_host_values_are_consumed_without_waiting():
     buffer, values = _buffer(20000, "cuda"), torch.zeros(20000, dtype=torch.int32).pin_memory()
     octavo.copy_indices([buffer], [values])

@@ -45,6 +45,12 @@ def test_token_positions_into_views_with_a_row_count(device):
     assert buffer.tolist() == [[0, 77, 8], [1, 77, 0], [1, 77, 1], [77] * 3, [77] * 3]
 
 
+def test_requests_beyond_a_count_are_not_read(device):
+    count = torch.tensor([1], device=device)
+    got = octavo.token_positions(*indices(device, [0, 2, -7], [9, -7]), 3, num_requests=count)
+    assert pairs(*got) == [(0, 7), (0, 8), (-1, 0)]
+
+
 @pytest.mark.parametrize(
     ("indptr", "kv_lens", "message"),
     [

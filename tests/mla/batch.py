@@ -18,6 +18,14 @@ FORMS = ("joint", "split", "e4m3", "e5m2", "blocks", "packed")
 _FP8 = {"e5m2": torch.float8_e5m2}
 
 
+def spread(tensor, offset, gap):
+    """A copy that starts `offset` elements into its memory, with `gap` after each row."""
+    *outer, width = tensor.shape
+    size = (math.prod(outer) * (width + gap) + offset) * tensor.element_size()
+    memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return memory[offset:].view(*outer, width + gap)[..., :width].copy_(tensor)
+
+
 class Pool:
     """A cache with random tokens in `slots`. Every other byte is `poison`: 0xFF is NaN in any type.
 
@@ -117,7 +125,7 @@ class Batch(_Step):
             indices |= {"page_table": np.concatenate([ids, spare]), "kv_indptr": indptr}
         if table == "csr":
             indices["last_page_lens"] = indices.pop("kv_lens") - (counts - 1).clip(0) * page_size
-        self.indices = {"kv_lens": None} | {
+        self.indices = {
             name: torch.as_tensor(values, dtype=index_dtype).to(
                 "cpu" if host_lengths and name != "page_table" else device
             )
@@ -176,8 +184,7 @@ class Batch(_Step):
         self.q.copy_(other.q)
         self.kv.copy_(other.kv)
         for name, tensor in other.indices.items():
-            if tensor is not None:
-                self.indices[name][: len(tensor)].copy_(tensor)
+            self.indices[name][: len(tensor)].copy_(tensor)
 
 
 class Ranks:

@@ -12,6 +12,14 @@ LATENT = 512
 SCALE = 192**-0.5
 
 
+def quantised(latent, dtype=torch.float8_e4m3fn):
+    """The codes and block scales that `append_mla` stores."""
+    blocks = latent.double().unflatten(1, (4, 128))
+    exponents = (blocks.abs().amax(2) / torch.finfo(dtype).max).log2().ceil().clamp(min=-126)
+    scales = 2.0**exponents
+    return (blocks / scales[..., None]).flatten(1).float().to(dtype), scales.float()
+
+
 def attend(q, keys, hidden, *, scale, sinks=None, key_error=0.0, dtype=None):
     """`q` [rows, heads, width] over `keys` [tokens, width]; `hidden` is bool [rows, tokens].
 
@@ -32,9 +40,7 @@ def attend(q, keys, hidden, *, scale, sinks=None, key_error=0.0, dtype=None):
     p = (logits - lse[..., None]).exp().nan_to_num(0)
     out = p @ values
     noise = ((p * p) @ (values * values)).sqrt()
-    error = (
-        u * out.abs() + 2.0**-24 + 4 * u * noise + 2.0**-20 * size[..., None] * (p @ values.abs())
-    )
+    error = u * out.abs() + 4 * u * noise + 2.0**-20 * size[..., None] * (p @ values.abs())
     lse_error = 2.0**-17 * size
     if key_error:
         variance = (p * p) * ((q * q) @ (keys * keys).T) * scale**2
@@ -65,5 +71,7 @@ def _mla(q, keys_of, q_lens, *, hidden_of, scale=SCALE, out_scale=1.0, lse_base2
                 q[at], keys, hidden_of(i).to(q.device), scale=scale, **options
             )
     base = math.log2(math.e) if lse_base2 else 1.0
-    scaled = out * out_scale, lse * base, out_error * abs(out_scale), lse_error * base
+    # float16's subnormal step, which applies to the output once it is scaled.
+    out_error = out_error * abs(out_scale) + 2.0**-24 * (out_error > 0)
+    scaled = out * out_scale, lse * base, out_error, lse_error * base
     return Expected(*scaled, list(q_lens), [len(keys) for keys in keys_of])

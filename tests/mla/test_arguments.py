@@ -85,6 +85,8 @@ def test_calls_that_do_not_fit_the_object(device):
         batch.run(batch.mla())
     with pytest.raises(ValueError, match="the number of requests must be from 0 to 1, got 2"):
         batch.planned(max_requests=1)
+    with pytest.raises(TypeError, match="page_table must be a tensor"):
+        batch.mla().plan(1, batch.indices["kv_lens"])
     with pytest.raises(ValueError, match="q must have 8 heads, got 16"):
         batch.run(batch.planned(num_heads=8))
     with pytest.raises(TypeError, match="scratch must have dtype uint8"):

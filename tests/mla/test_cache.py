@@ -5,9 +5,8 @@ import torch
 
 import octavo
 from attention.batch import dirty_bytes, raises_fault
-from mla.batch import FORMS, Batch
-from mla.reference import LATENT
-from mla.test_edges import spread
+from mla.batch import FORMS, Batch, spread
+from mla.reference import LATENT, quantised
 
 PAGES, PAGE_SIZE = 9, 5
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -35,13 +34,6 @@ def check_holds(cache, slots, values):
     wanted = pool(cache.device, cache.shape[-1], cache.dtype).flatten(0, 1).view(torch.uint8)
     wanted[slots[slots >= 0]] = values.contiguous().view(torch.uint8)[slots >= 0]
     assert torch.equal(cache.flatten(0, 1).contiguous().view(torch.uint8), wanted)
-
-
-def quantised(latent, dtype=E4M3):
-    blocks = latent.double().unflatten(1, (4, 128))
-    exponents = (blocks.abs().amax(2) / torch.finfo(dtype).max).log2().ceil().clamp(min=-126)
-    scales = 2.0**exponents
-    return (blocks / scales[..., None]).flatten(1).float().to(dtype), scales.float()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, E4M3, E5M2])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import octavo
-from mla.batch import MIXED, Batch, SparseBatch
+from mla.batch import MIXED, Batch, SparseBatch, spread
 from mla.reference import LATENT, SCALE
 
 
@@ -64,14 +64,6 @@ def test_scores_that_keep_rising(backend):
     batch.verify()
 
 
-def spread(tensor, offset, gap):
-    """A copy that starts `offset` elements into its memory, with `gap` after each row."""
-    *outer, width = tensor.shape
-    size = (math.prod(outer) * (width + gap) + offset) * tensor.element_size()
-    memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
-    return memory[offset:].view(*outer, width + gap)[..., :width].copy_(tensor)
-
-
 @pytest.mark.parametrize(("offset", "gap"), [(16, 48), (1, 0), (0, 3)])
 @pytest.mark.parametrize("name", ["q", "kv_cache", "out"])
 @pytest.mark.parametrize("form", ["joint", "e4m3"])
@@ -110,8 +102,7 @@ def test_layers_interleaved_by_page_and_a_head_axis(backend, axis):
 def test_int64_indices_with_a_step_of_2(backend, table, host_lengths):
     batch = Batch(backend, *MIXED, table=table, index_dtype=torch.int64, host_lengths=host_lengths)
     for name, tensor in batch.indices.items():
-        if tensor is not None:
-            batch.indices[name] = tensor.repeat_interleave(2, -1)[..., ::2]
+        batch.indices[name] = tensor.repeat_interleave(2, -1)[..., ::2]
     batch.verify().check_same_bits(batch.attend())
 
 

@@ -82,6 +82,7 @@ def test_host_lengths_are_refused_under_capture():
                 call()
 
 
+@pytest.mark.timed
 def test_plans_back_to_back_wait_for_nothing():
     batches = [Batch("cuda", [2, 1], [n, 3000 - n], host_lengths=True) for n in (5, 2000)]
     mla = batches[0].planned()
