@@ -31,7 +31,8 @@ __device__ __forceinline__ float largest_over_lanes(float value, int lanes) {
 
 __device__ __forceinline__ float largest_in_block(float value) {
   __shared__ float of_warp[kThreads / gpu::kWarpThreads];
-  of_warp[threadIdx.x / gpu::kWarpThreads] = largest_over_lanes(value, gpu::kWarpThreads);
+  value = largest_over_lanes(value, gpu::kWarpThreads);
+  if (threadIdx.x % gpu::kWarpThreads == 0) of_warp[threadIdx.x / gpu::kWarpThreads] = value;
   __syncthreads();
 #pragma unroll
   for (const float other : of_warp) value = fmaxf(value, other);

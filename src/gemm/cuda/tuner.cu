@@ -43,6 +43,7 @@ class Stopwatch {
     for (cudaEvent_t& event : events_) check(cudaEventCreate(&event));
     if (cudaMalloc(&sweep_.words, 2 * l2_bytes) == cudaSuccess) {
       sweep_.count = 2 * l2_bytes / static_cast<int>(sizeof(uint4));
+      check(cudaMemsetAsync(sweep_.words, 0, 2 * l2_bytes, stream_));
     } else {
       cudaGetLastError();
     }

@@ -98,6 +98,7 @@ struct Control {
          {&tile.first_row, &tile.rows, &tile.column, &tile.weight, &tile.batch, &tile.a_batch}) {
       *field = __shfl_sync(~0U, *field, 0);
     }
+    __syncwarp();  // One lane frees the slot for all, and a shuffle does not order their reads.
     if (threadIdx.x % 32 == 0) tile_taken[count % kTiles].arrive();
     return tile;
   }
