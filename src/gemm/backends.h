@@ -42,4 +42,21 @@ float* one_on_gpu();
 void multiply_on_cpu(const Params& p);
 void multiply_on_any_gpu(const Params& p, Stream stream);
 
+// The Hopper kernels. Call these inside a gpu::Scope, on a GPU of compute capability 9.0.
+namespace sm90 {
+
+// They take 16-bit or e4m3 operands that are dense along k, and a 16-bit output or, after an
+// epilogue, an e4m3 one, with nothing empty and every row on a boundary of 16 bytes. FP8
+// operands must have their scales.
+bool can_run(const Params& p);
+
+// Variants are numbered from 0. Each gives the same bits on every run; two may differ in rounding.
+int num_variants();
+const char* variant_name(int variant);
+// Whether a variant can run a product that can_run accepts. The default always can.
+bool variant_fits(const Params& p, int variant);
+int default_variant(const Params& p);
+void launch(const Params& p, int variant, Stream stream);
+
+}  // namespace sm90
 }  // namespace octavo::gemm

@@ -112,7 +112,7 @@ struct Params {
   Matrices a_scales;  // [batch, source row, k / 128]
   Matrices b_scales;  // [weight, row of B / 128, k / 128]
 
-  // An e4m3 output, which needs an epilogue, has one of these.
+  // An e4m3 output has one of these.
   Matrices out_scales;         // [batch, row, n / 128], written: block_scale() of each 128 columns.
   PerWeight out_factor{1.0F};  // What results are multiplied by. They saturate.
 
@@ -123,8 +123,7 @@ struct Params {
   IndexView num_rows;  // Rows from this one on are left untouched.
 
   // Group g uses weight (weight_ids[g] or else g) - first_weight_id. If B has no such weight, the
-  // group's rows are left untouched; but an id outside the legal range is a fault, and uses weight
-  // 0.
+  // group's rows are left untouched. An id outside the legal range is a fault, and uses weight 0.
   IndexView weight_ids;
   int first_weight_id = 0;
   int lowest_legal_id = 0;
@@ -137,7 +136,7 @@ struct Params {
   Epilogue epilogue = Epilogue::kNone;
   Gate gate;
 
-  // What the Hopper kernels are never given.
+  // What the Hopper kernels do not take.
   bool b_scale_per_row = false;  // `b_scales` has a row for each row of B.
   bool gate_by_erf = false;      // The exact GELU, instead of `gate`'s function.
 
@@ -189,20 +188,4 @@ OCTAVO_HD float block_scale(float largest) {
   return max_of(largest * (1.0F / kLargestE4m3), 0x1p-126F);
 }
 
-// The Hopper kernels. Call these inside a gpu::Scope, on a GPU of compute capability 9.0.
-namespace sm90 {
-
-// They take 16-bit or e4m3 operands that are dense along k, and a 16-bit or e4m3 output, with
-// nothing empty and every row on a boundary of 16 bytes.
-bool can_run(const Params& p);
-
-// Variants are numbered from 0. Each gives the same bits on every run; two may differ in rounding.
-int num_variants();
-const char* variant_name(int variant);
-// Whether a variant can run a product that can_run accepts. The default always can.
-bool variant_fits(const Params& p, int variant);
-int default_variant(const Params& p);
-void launch(const Params& p, int variant, Stream stream);
-
-}  // namespace sm90
 }  // namespace octavo::gemm

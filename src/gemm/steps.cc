@@ -8,9 +8,7 @@ namespace octavo::gemm {
 namespace {
 
 [[maybe_unused]] bool suits_hopper(const Params& p, int device) {
-  const bool activates_fp8 = p.out.dtype != DType::kFloat8E4M3 || p.epilogue != Epilogue::kNone;
-  return gpu::is_hopper(device) && !p.b_scale_per_row && !p.gate_by_erf && activates_fp8 &&
-         p.k > 0 && sm90::can_run(p);
+  return gpu::is_hopper(device) && sm90::can_run(p);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/gpu.h"
+#include "gemm/backends.h"
 #include "octavo/runtime.h"
 
 namespace octavo::gemm::tuning {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/cuda/launch.cuh"
+#include "gemm/backends.h"
 #include "gemm/tuner.h"
 #include "gemm/tuning.h"
 #include "ptx/grid.cuh"

@@ -11,13 +11,12 @@ namespace octavo::gemm::sm90 {
 namespace {
 
 constexpr int kBlockBytes = kScaleBlock * kStepBytes;
-constexpr int kMostStages = 6;
 
 // The ring follows.
 struct alignas(1024) Smem {
   char results[kMathWarps][16 * 128];
   Control control;
-  StageScales<kManyRowsFp8> scales[kMostStages];
+  StageScales<kManyRowsFp8> scales[kMaxStagesOfManyRows];
 };
 
 // kBlocks: the blocks of 128 weight rows in a tile.

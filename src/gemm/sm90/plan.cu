@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "core/cuda/launch.cuh"
+#include "gemm/backends.h"
 
 namespace octavo::gemm::sm90 {
 namespace {
@@ -45,13 +46,44 @@ bool is_fp8(const Params& p) { return p.a.dtype == DType::kFloat8E4M3; }
 bool is_16_bits(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
 // Whether every row starts on a boundary of 16 bytes, and TMA can reach it.
-bool rows_aligned(const Matrices& m, bool has_batches, bool has_rows) {
+bool rows_aligned(const Matrices& m, bool with_batches, bool with_rows) {
   const auto reachable = [](int64_t stride, int bits) {
     return stride >= 0 && stride % 16 == 0 && stride >> bits == 0;
   };
   return reinterpret_cast<uintptr_t>(m.data) % 16 == 0 &&
-         (!has_batches || reachable(m.batch_stride, 40)) &&
-         (!has_rows || reachable(m.row_stride, 32));
+         (!with_batches || reachable(m.batch_stride, 40)) &&
+         (!with_rows || reachable(m.row_stride, 32));
+}
+
+bool has_batches(const Params& p) { return !p.offsets.present && p.num_groups > 1; }
+
+bool types_suit(const Params& p) {
+  const bool activates_to_fp8 = p.out.dtype == DType::kFloat8E4M3 && p.epilogue != Epilogue::kNone;
+  const bool out_suits = is_fp8(p) ? is_16_bits(p.out.dtype) || activates_to_fp8
+                                   : is_16_bits(p.a.dtype) && p.out.dtype == p.a.dtype;
+  return out_suits && p.b.dtype == p.a.dtype &&
+         (p.bias.data == nullptr || is_16_bits(p.bias.dtype));
+}
+
+bool sizes_suit(const Params& p) {
+  const bool needs_whole_blocks =
+      p.out_scales.data != nullptr || (p.gated() && p.b_scales.row_stride != 0);
+  // More than any variant has in one matrix. Kernels number tiles with an int.
+  const int64_t tiles = int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64);
+  return std::min({p.rows, p.n, p.k, p.num_groups, p.num_weights}) > 0 &&
+         tiles <= INT32_MAX / (has_batches(p) ? p.num_groups : 1) &&
+         p.k * element_bytes(p.a.dtype) % 16 == 0 && p.n * element_bytes(p.out.dtype) % 16 == 0 &&
+         (!needs_whole_blocks || p.n % kScaleBlock == 0);
+}
+
+bool layouts_suit(const Params& p) {
+  const bool gathers = p.source_rows != nullptr;
+  return p.b.column_stride == element_bytes(p.b.dtype) &&
+         (p.bias.data == nullptr || p.bias.column_stride == 2) &&
+         (!gathers || p.rows * (p.a.row_stride / 16) <= UINT32_MAX) &&
+         rows_aligned(p.a, has_batches(p), p.rows > 1 || gathers) &&
+         rows_aligned(p.b, p.num_weights > 1, true) &&
+         rows_aligned(p.out, has_batches(p), p.rows > 1);
 }
 
 // The tile's shape, without the grid.
@@ -155,8 +187,6 @@ bool knows_tiles(const Params& p) {
 
 int count_sms() { return gpu::facts(gpu::current_device()).num_sms; }
 
-}  // namespace
-
 Plan make_plan(const Params& p, int variant) {
   Plan plan = shape_of(p, kVariants[variant]);
   const int64_t tiles = most_tiles(p, plan);
@@ -170,9 +200,10 @@ Plan make_plan(const Params& p, int variant) {
   plan.reads_weights_once =
       guess.mean_rows <= (guess.exact ? 1.0F : 0.82F) * cluster_rows &&
       guess.mean_rows <= static_cast<float>(num_steps(p)) * (p.gated() ? 16 : 8);
-  plan.stages = plan.half_rows == 128 ? 4 : 6;
+  plan.stages = plan.half_rows == 128 ? 4 : kMaxStagesOfManyRows;
   if (plan.kernel == Kernel::kFewRows) {
-    if (plan.half_rows == 64) plan.stages = 8;  // 128 KB of weights in flight; more is slower.
+    // 128 KB of weights in flight; more is slower.
+    if (plan.half_rows == 64) plan.stages = kMaxStages;
     // Where one wave fills most SMs a shorter ring is enough, and lets the next kernel start.
     plan.leaves_room =
         knows_tiles(p) && tiles * plan.splits <= num_sms && 2 * plan.blocks > num_sms;
@@ -191,25 +222,10 @@ Plan make_plan(const Params& p, int variant) {
   return plan;
 }
 
+}  // namespace
+
 bool can_run(const Params& p) {
-  const int bytes = element_bytes(p.a.dtype);
-  const bool batches = !p.offsets.present && p.num_groups > 1;
-  const bool types = is_fp8(p) ? is_16_bits(p.out.dtype) || p.out.dtype == DType::kFloat8E4M3
-                               : is_16_bits(p.a.dtype) && p.out.dtype == p.a.dtype;
-  const bool whole_blocks =
-      p.out_scales.data != nullptr || (p.gated() && p.b_scales.row_stride != 0);
-  return types && p.b.dtype == p.a.dtype && p.b.column_stride == bytes &&
-         is_fp8(p) == (p.a_scales.data != nullptr && p.b_scales.data != nullptr) &&
-         (p.bias.data == nullptr || (is_16_bits(p.bias.dtype) && p.bias.column_stride == 2)) &&
-         std::min({p.rows, p.n, p.k, p.num_groups, p.num_weights}) > 0 &&
-         std::max({p.rows, p.n, p.k}) <= 1 << 26 &&
-         int64_t{ceil_div(p.rows, kRowUnit) + 16} * ceil_div(p.n, 64) <=
-             INT32_MAX / (batches ? p.num_groups : 1) &&
-         p.k * bytes % 16 == 0 && p.n * element_bytes(p.out.dtype) % 16 == 0 &&
-         (p.source_rows == nullptr || p.rows * (p.a.row_stride / 16) <= UINT32_MAX) &&
-         (!whole_blocks || p.n % kScaleBlock == 0) &&
-         rows_aligned(p.a, batches, p.rows > 1 || p.source_rows != nullptr) &&
-         rows_aligned(p.b, p.num_weights > 1, true) && rows_aligned(p.out, batches, p.rows > 1);
+  return !p.b_scale_per_row && !p.gate_by_erf && types_suit(p) && sizes_suit(p) && layouts_suit(p);
 }
 
 int num_variants() { return kVariants.size(); }

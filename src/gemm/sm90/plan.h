@@ -20,6 +20,7 @@ inline constexpr int kFewRows = 64;
 inline constexpr int kManyRows = 160;
 inline constexpr int kManyRowsFp8 = 128;
 inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxStagesOfManyRows = 6;
 
 struct Plan {
   Kernel kernel = Kernel::kFewRows;
@@ -48,8 +49,6 @@ inline int tile_columns(const Params& p, const Plan& plan) {
 inline int num_steps(const Params& p) {
   return ceil_div(p.k, kStepBytes / element_bytes(p.a.dtype));
 }
-
-Plan make_plan(const Params& p, int variant);
 
 void launch_few_rows(const Params& p, const Plan& plan, Stream stream);
 void launch_many_rows(const Params& p, const Plan& plan, Stream stream);
