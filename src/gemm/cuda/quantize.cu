@@ -1,14 +1,13 @@
-// The kernels that may come before a product: the FP8 quantiser, and offsets from lengths.
+// The FP8 quantiser.
+// Layout: a block takes 128 columns of kTeams * kPerTeam rows. A team of 16 lanes holds one row of
+//         those columns at a time, 8 elements a lane.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
-#include "core/cuda/warp_scan.cuh"
 #include "gemm/backends.h"
 
 namespace octavo::gemm {
 namespace {
 
-// The quantiser. A block takes 128 columns of kTeams * kPerTeam rows; a team of 16 lanes holds one
-// row of those columns at a time, 8 elements a lane.
 constexpr int kItems = 8;
 constexpr int kTeamLanes = kScaleBlock / kItems;
 constexpr int kTeams = 16;
@@ -103,34 +102,6 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Til
   }
 }
 
-// One warp scans 32 lengths at a time. If any of them is bad, its first lane redoes them in turn.
-__global__ void __launch_bounds__(gpu::kWarpThreads)
-    add_up_lengths(const __grid_constant__ OffsetParams p) {
-  const int lane = threadIdx.x;
-  const int groups = static_cast<int>(p.lengths.size);
-  gpu::wait_for_turn();
-  int offset = 0;
-  if (lane == 0) p.offsets[0] = 0;
-  for (int first = 0; first < groups; first += gpu::kWarpThreads) {
-    const int group = first + lane;
-    const int64_t length = group < groups ? p.lengths[group] : 0;
-    const int end = gpu::sum_through_lane(length < 0 || length > p.rows ? p.rows + 1
-                                                                        : static_cast<int>(length));
-    const int total = offset + __shfl_sync(~0U, end, gpu::kWarpThreads - 1);
-    if (total <= p.rows) {
-      if (group < groups) p.offsets[group + 1] = offset + end;
-      offset = total;
-      continue;
-    }
-    for (int i = first; lane == 0 && i < min(first + gpu::kWarpThreads, groups); ++i) {
-      p.offsets[i + 1] = offset += static_cast<int>(p.length_after(i, offset));
-    }
-    offset = __shfl_sync(~0U, offset, 0);
-  }
-}
-
-__device__ float one = 1.0F;
-
 }  // namespace
 
 void quantize_on_gpu(const QuantizeParams& p, Stream stream) {
@@ -145,16 +116,6 @@ void quantize_on_gpu(const QuantizeParams& p, Stream stream) {
     if (p.square) return gpu::launch<quantize<T, true>>(shape, tiling);
     gpu::launch<quantize<T, false>>(shape, tiling);
   });
-}
-
-void offsets_on_gpu(const OffsetParams& p, Stream stream) {
-  gpu::launch<add_up_lengths>({.block = dim3(gpu::kWarpThreads), .stream = stream}, p);
-}
-
-float* one_on_gpu() {
-  void* address = nullptr;
-  gpu::check_cuda(cudaGetSymbolAddress(&address, one), "finding a constant");
-  return static_cast<float*>(address);
 }
 
 }  // namespace octavo::gemm
