@@ -59,6 +59,9 @@ void group_by_expert(const SortParams& sort, gemm::Params& inward, gemm::Params&
 // Each pair of the one token is a matrix of one row.
 void group_by_pair(const Choices& choices, gemm::Params& inward, gemm::Params& outward) {
   const int top_k = choices.top_k.value();
+  // The sum reports bad ids, with their token, and ignores their results. So the products get only
+  // the low word of each id, and find any value legal.
+  const IndexView low_words{choices.ids.data, top_k, choices.ids.wide ? 2 : 1, false, true};
   inward.groups_per_a = top_k;
   for (gemm::Matrices* rows :
        {&inward.out, &inward.out_scales, &outward.a, &outward.a_scales, &outward.out}) {
@@ -67,9 +70,9 @@ void group_by_pair(const Choices& choices, gemm::Params& inward, gemm::Params& o
   for (gemm::Params* p : {&inward, &outward}) {
     p->rows = 1;
     p->num_groups = top_k;
-    p->weight_ids = {choices.ids.data, top_k, 1, choices.ids.wide, true};
+    p->weight_ids = low_words;
     p->first_weight_id = choices.first;
-    p->lowest_legal_id = INT32_MIN;  // The sum reports bad ids, with their token.
+    p->lowest_legal_id = INT32_MIN;
     p->num_rows = choices.num_rows;
   }
 }

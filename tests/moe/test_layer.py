@@ -162,10 +162,11 @@ def test_row_count(device, kind, tokens, live):
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize("bad", [-2, 4, 2**31 - 1])
+@pytest.mark.parametrize("bad", [-2, 4, 2**31 - 1, 2**40 + 1, -(2**40)])
 def test_a_bad_id_names_its_token(device, tokens, bad):
     experts = random_experts("bf16", 4, 128, 128, device)
     x, ids, weights = random_batch(experts, tokens, 2)
+    ids = ids if abs(bad) < 2**31 else ids.long()
     ids[-1, 1] = bad
     out = poisoned(x.shape, BF16, device)
     message = f"fused_moe: token {tokens - 1}: each expert id must be from -1 to 3, got {bad}"
