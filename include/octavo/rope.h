@@ -61,7 +61,7 @@ struct RopeArgs {
 
 void rope(const RopeArgs& args, Stream stream = nullptr);
 
-struct AppendArgs {
+struct RopeAppendArgs {
   Tensor v;
   KvCache cache;  ///< Paged: the dtype of `q`, or FP8.
   KvPlaces places;
@@ -70,6 +70,6 @@ struct AppendArgs {
 
 /// In one launch: writes the turned queries to `q_out`, and the turned keys and the values to the
 /// cache. `k` and `v` are only read. A token that `places` skips may have any position.
-void rope_append_kv(const RopeArgs& args, const AppendArgs& append, Stream stream = nullptr);
+void rope_append_kv(const RopeArgs& args, const RopeAppendArgs& append, Stream stream = nullptr);
 
 }  // namespace octavo

@@ -87,7 +87,7 @@ OCTAVO_BIND(rope, "rope") {
 
 OCTAVO_BIND(rope_append_kv, "rope_append_kv") {
   const octavo::RopeArgs args = rope_args(call);
-  const octavo::AppendArgs append{
+  const octavo::RopeAppendArgs append{
       call.tensor("v"),
       call.kv_cache(),
       {call.tensor("slots"), call.tensor("batch_indices"), call.tensor("cache_positions"),

@@ -69,7 +69,7 @@ class Call {
     part.out_dtype = out.dtype;
   }
 
-  void read_append(const AppendArgs& append) {
+  void read_append(const RopeAppendArgs& append) {
     check_.absent("k_out", args_.k_out, "when keys go to the cache");
     const KvView cache = kv_cache::view_writable_kv(check_, append.cache);
     check_.dtype("kv_cache", append.cache.k,
@@ -179,7 +179,7 @@ void rope(const RopeArgs& args, Stream stream) {
   call.run(stream);
 }
 
-void rope_append_kv(const RopeArgs& args, const AppendArgs& append, Stream stream) {
+void rope_append_kv(const RopeArgs& args, const RopeAppendArgs& append, Stream stream) {
   Call call("rope_append_kv", args);
   call.read_append(append);
   call.run(stream);
