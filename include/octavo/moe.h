@@ -44,7 +44,7 @@ struct Experts {
   Tensor w1_bias;  ///< Optional: [experts, rows of w1].
   Tensor w2_bias;  ///< Optional: [experts, hidden].
   ExpertActivation activation = ExpertActivation::kSilu;
-  bool up_first = false;  ///< The up half of `w1` comes before its gate half.
+  bool up_first = false;  ///< With a gate, the up half of `w1` comes before its gate half.
   /// Optional, for SiLU; float32, one or one for each expert. With g = min(gate, limit), the
   /// activation is g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta).
   Tensor alpha;

@@ -6,7 +6,7 @@
 
 namespace octavo {
 
-/// All arithmetic is float32. A row gives the same bits whatever other rows come with it.
+/// All arithmetic is float32. At the same alignment, a row gives the same bits in any batch.
 struct NormArgs {
   /// float32, float16 or bfloat16: [width], [tokens, width] or [tokens, heads, width]. More axes
   /// are taken if those between the first and the last can be viewed as one.

@@ -45,8 +45,8 @@ struct SampleArgs {
   RandomSource random;
   Tensor indices;  ///< Optional. Output i is drawn from row indices[i] of the scores.
   Tensor out;      ///< [output rows] of int32 or int64. A row that keeps no token gets 0.
-  /// Optional, float32: the token's natural log-probability after `allowed` and the temperature (1
-  /// for a greedy row), and before the filters.
+  /// Optional, float32: the token's natural log-probability after `allowed` and the temperature
+  /// (taken as 1 in a greedy row), and before the filters.
   Tensor logprobs;
   Tensor valid;     ///< Optional, bool: false where a row holds NaN or keeps no token.
   Tensor num_rows;  ///< Optional, one integer on the device. Later rows are left untouched.
@@ -73,7 +73,7 @@ struct VerifyDraftArgs {
   /// and the draft tokens that pass their own test, whatever happened to those before them.
   Tensor num_accepted;
   Tensor num_passed;
-  Tensor num_rows;
+  Tensor num_rows;  ///< Optional, one integer on the device. Later requests are left untouched.
 };
 
 /// Speculative sampling of a chain of draft tokens: the output follows the target's distribution.

@@ -1,5 +1,6 @@
 // Routing: checks and dispatch.
 #include "core/gpu.h"
+#include "gemm/checks.h"
 #include "moe/route_params.h"
 #include "octavo/limits.h"
 
@@ -7,8 +8,7 @@ namespace octavo {
 
 void route(const RouteArgs& args, Stream stream) {
   const Checker check("route", args.logits.device);
-  const std::initializer_list<DType> floats = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
-  check.input("logits", args.logits, floats, {kAny, kAny});
+  check.input("logits", args.logits, gemm::kFloatTypes, {kAny, kAny});
   const int64_t tokens = args.logits.shape[0];
   const int64_t experts = args.logits.shape[1];
   check.range("the tokens of logits", tokens, 0, limits::kMaxGemmRows);
@@ -24,8 +24,8 @@ void route(const RouteArgs& args, Stream stream) {
   const int top_k = args.top_k;
   check.range("top_k", top_k, 1, min_of(limits::kMaxExpertsPerToken, group_size * top_groups));
   check.output("expert_ids", args.expert_ids, {DType::kInt32, DType::kInt64}, {tokens, top_k});
-  check.output("expert_weights", args.expert_weights, floats, {tokens, top_k});
-  if (args.bias.present()) check.input("bias", args.bias, floats, {experts});
+  check.output("expert_weights", args.expert_weights, gemm::kFloatTypes, {tokens, top_k});
+  if (args.bias.present()) check.input("bias", args.bias, gemm::kFloatTypes, {experts});
   check_finite(check, "scale", args.scale);
 
   const routing::Params params{

@@ -3,6 +3,7 @@
 //         output's scales. It walks k in slabs of kDepth.
 // Memory: a slab of A is widened and scaled once and stays in L2. B is widened four rows at a time
 //         into L1, and meets three rows of A in twelve vector sums, so it is read once a task.
+//         Slabs and sums take 156 KB of a thread's stack.
 #include <vector>
 
 #include "core/parallel.h"

@@ -1,7 +1,6 @@
 // The weighted sum that ends an MoE layer.
 // Layout: a warp takes 256 columns of one token. Lane j finds the row and the weight of slot j
-// while
-//         the product before still runs, so only the results themselves are left to wait for.
+//         while the product before still runs, so only the results are left to wait for.
 #include "core/any_float.h"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"

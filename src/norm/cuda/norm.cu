@@ -3,8 +3,8 @@
 //            or part of a warp with blockDim.y rows to the block.
 // Kernels:   `resident` reads a row once and keeps it in registers. `streaming` reads it again for
 //            each pass, and serves any width and alignment.
-// Invariant: the threads of a row, and so the order of its sums, follow from the width alone. A row
-//            gives the same bits in any batch.
+// Invariant: the threads of a row, and so the order of its sums, follow from its width and
+//            alignment alone. A row gives the same bits in any batch.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/rows.cuh"
 #include "norm/params.h"
