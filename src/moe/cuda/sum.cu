@@ -22,7 +22,8 @@ struct Tiling {
   bool aligned;
 };
 
-template <class T>
+// A load takes N elements. N divides the width, so the unwritten padding of a row is never read.
+template <class T, int N>
 __global__ void __launch_bounds__(kWarps* kLanes) sum_pairs(const __grid_constant__ Tiling tiling) {
   const SumParams& p = tiling.params;
   const int lane = threadIdx.x;
@@ -43,17 +44,21 @@ __global__ void __launch_bounds__(kWarps* kLanes) sum_pairs(const __grid_constan
 
   float sums[kItems] = {};
   for (int first = 0; first < top_k; first += kSlotsInFlight) {
-    gpu::Loaded<T, kItems> results[kSlotsInFlight];
+    gpu::Loaded<T, N> results[kSlotsInFlight][kItems / N];
 #pragma unroll
     for (int j = 0; j < kSlotsInFlight; ++j) {
       const int row = __shfl_sync(~0U, my_row, first + j);
-      if (row >= 0 && column < p.hidden) results[j].load(p.results.at<T>(0, row) + column);
+#pragma unroll
+      for (int i = 0; i < kItems; i += N) {
+        if (row < 0 || column + i >= p.hidden) continue;
+        results[j][i / N].load(p.results.at<T>(0, row) + column + i);
+      }
     }
 #pragma unroll
     for (int j = 0; j < kSlotsInFlight; ++j) {
       const float weight = __shfl_sync(~0U, my_weight, first + j);
 #pragma unroll
-      for (int i = 0; i < kItems; ++i) sums[i] = fmaf(results[j][i], weight, sums[i]);
+      for (int i = 0; i < kItems; ++i) sums[i] = fmaf(results[j][i / N][i % N], weight, sums[i]);
     }
   }
   T* out = p.out.at<T>(0, token) + column;
@@ -73,7 +78,10 @@ void sum_on_gpu(const SumParams& p, Stream stream) {
   const gpu::Launch shape{.grid = dim3(ceil_div(p.choices.tokens * warps_per_token, kWarps)),
                           .block = dim3(kLanes, kWarps),
                           .stream = stream};
-  gpu::with_half_type(p.out.dtype, [&]<class T>(T) { gpu::launch<sum_pairs<T>>(shape, tiling); });
+  gpu::with_half_type(p.out.dtype, [&]<class T>(T) {
+    if (p.hidden % kItems == 0) return gpu::launch<sum_pairs<T, kItems>>(shape, tiling);
+    gpu::launch<sum_pairs<T, 1>>(shape, tiling);
+  });
 }
 
 }  // namespace octavo::moe
