@@ -202,7 +202,7 @@ class BatchMLAPagedAttentionWrapper:
         if kv_len is not None or page_table is not None:
             return octavo.mla_attend(
                 *(q, cache, 1, kv_len),
-                page_table,  # type: ignore[arg-type]
+                page_table,
                 scale=self._sm_scale,
                 scratch=as_bytes(self._float_workspace_buffer),
                 out=out,

@@ -68,13 +68,14 @@ class MLA(Planned):
         global_kv_lens: Tensor | None = None,
     ) -> None:
         """Take the lengths of one step, as `Attention.plan` does. A page table is required."""
-        is_copy = self._on_gpu and isinstance(page_table, Tensor) and page_table.is_cpu
-        table = upload_table("MLA.plan", page_table, self._device) if is_copy else page_table
+        table = page_table
+        if self._on_gpu and isinstance(table, Tensor) and table.is_cpu:
+            table = upload_table("MLA.plan", table, self._device)
         fault = lib.mla_plan(
             *(self._record, self._state, qo_indptr, kv_lens, table, causal),
             *(kv_indptr, last_page_lens, global_kv_lens, self._on_fault is not None),
         )
-        self._page_table, self._table_is_copy = table, is_copy
+        self._page_table, self._table_is_copy = table, table is not page_table
         if fault is not None and self._on_fault is not None:
             self._on_fault(ValueError(fault))
 
@@ -256,7 +257,7 @@ def mla_attend(
         kv_scale,
         k_rope_scale,
     )
-    if getattr(page_table, "is_cpu", False) and q.is_cuda:
+    if page_table is not None and getattr(page_table, "is_cpu", False) and q.is_cuda:
         page_table = upload_table("mla_attend", page_table, q.device)
     if scratch is None:
         scratch = _new_scratch(q.device)
