@@ -103,7 +103,7 @@ class Loader {
     const KvPlane& plane = of_keys ? p_.kv.k : p_.kv.v;
     const int key = own_key(tile_key);
     const KeyPlace place = finder().place(p_, key, page_id_);
-    if (key < work_.keys.end && !place.exists) work_.bad_key = key;
+    if (key < work_.keys.end && !place.exists) atomicMax(&work_.bad_key, key);
     (of_keys ? smem_.key_rows : value_rows(tile_key))[thread % Cfg::kKeys] =
         place.exists ? place.row(plane, plane.row(0, 0, work_.rows.pack.kv_head)) : nullptr;
     finder().fetch(p_, tile_key + Cfg::kKeys + thread % Cfg::kKeys, page_id_);

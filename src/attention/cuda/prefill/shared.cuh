@@ -35,7 +35,7 @@ struct Work : TileWork {
   int split;
   int splits;  // 0: there is no more work.
   int first_slot;
-  int bad_key;  // One whose page id is outside the pool, or -1.
+  int bad_key;  // The last whose page id is outside the pool, or -1.
 };
 
 template <class Cfg>
