@@ -115,6 +115,10 @@ CheckedBatch check_batch(const Checker& check, const AttentionSpec& spec, const 
                        check_mask(check, given),
                        given.page_table.rank};
   if (spec.share_prefixes) check.on_device("page_table", given.page_table);
+  if (checked.longest_keys > 0) {
+    check.range("the keys of a request on this rank", checked.longest_keys, 0,
+                geometry.most_keys());
+  }
   const int longest_decode = geometry.decode_tokens;
   if (checked.num_rows >= 0) {
     checked.kinds = {checked.longest_query > 0 && checked.shortest_query <= longest_decode,

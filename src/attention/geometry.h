@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "octavo/limits.h"
 
 namespace octavo::attention {
 
@@ -60,6 +61,8 @@ struct Geometry {
   OCTAVO_HD int keys_before(int position) const {
     return dcp_world.divide(max_of(position, 0) + dcp_world.value() - 1 - dcp_rank);
   }
+  // This rank's share of the longest sequence. The position of a later key could overflow.
+  OCTAVO_HD int most_keys() const { return keys_before(limits::kMaxSequenceLength); }
 };
 
 // The checked snapshot of a request's lengths.

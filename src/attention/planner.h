@@ -133,7 +133,9 @@ template <class Crew>
 OCTAVO_HD Census take_census(const Crew& crew, const PlanParams& p) {
   const Census census = list_requests(crew, p, [&](int i, Request& request) {
     const batch::Span queries = p.lengths.queries(i, p.faults);
-    const batch::Span keys = p.lengths.keys(i, p.faults);
+    batch::Span keys = p.lengths.keys(i, p.faults);
+    if (!p.faults.expect(FaultKind::kKvLength, i, keys.length, 0, p.geometry.most_keys()))
+      keys = {};
     const int position = p.lengths.global_length(i, keys.length, p.faults) - queries.length;
     p.plan.requests[i] =
         request = {queries.begin, queries.length, keys.begin, keys.length, position, 0};
@@ -325,7 +327,7 @@ OCTAVO_HD void cut_work(const Crew& crew, const PlanParams& p, const planning::C
   const int decode_counters = have.num_teams * team_size;
   const int prefill_counters = have.max_prefill_slots * kCountersPerItem;
   crew.for_each(max_of(decode_counters, prefill_counters), [&](int i) {
-    if (i < have.num_teams) p.plan.first_segments[i].parts = 0;
+    if (i < have.num_teams) p.plan.first_segments[i] = {};
     if (i < decode_counters) p.plan.decode_counters[i] = 0;
     if (i < prefill_counters) p.plan.prefill_counters[i] = 0;
   });

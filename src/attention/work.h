@@ -30,6 +30,7 @@ struct alignas(16) Segment {
   int first_team;  // The teams [first_team, first_team + parts) share this request and packs.
   int parts;       // 0: the team has no work.
   int next;        // The team's next segment in PlanView::segments, or -1.
+  int padding[3];  // Named so that it is written: the GPU reads a segment as whole words.
 };
 
 // The keys of a segment under the mask in force. May be empty.

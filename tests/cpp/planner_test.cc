@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <map>
 #include <random>
 #include <set>
@@ -20,8 +22,12 @@ class Plan {
  public:
   Plan(int qo_heads, int kv_heads, const std::vector<int32_t>& qo_indptr,
        const std::vector<int32_t>& kv_lens, size_t scratch_bytes = size_t{1} << 30, Mask mask = {1})
-      : layout_({qo_heads, kv_heads, 128, 16, static_cast<int>(kv_lens.size())},
-                {true, kSms, true, true}),
+      : Plan({qo_heads, kv_heads, 128, 16, static_cast<int>(kv_lens.size())}, qo_indptr, kv_lens,
+             scratch_bytes, mask) {}
+
+  Plan(const AttentionSpec& spec, const std::vector<int32_t>& qo_indptr,
+       const std::vector<int32_t>& kv_lens, size_t scratch_bytes = size_t{1} << 30, Mask mask = {1})
+      : layout_(spec, {true, kSms, true, true}),
         state_(layout_.state_bytes(), '\x7f'),
         params_{layout_.geometry(),
                 layout_.resources(scratch_bytes),
@@ -177,10 +183,9 @@ TEST(Planner, BalancesSkewedDecodesWithinTheirWindow) {
         keys += segment_keys(plan.geometry(), mask, segment).size();
       }
       EXPECT_LT(keys, 1.05 * mean);
-      // The last team takes what the rounding of the others' runs has left.
-      if (team + 1 < teams) {
-        EXPECT_GT(keys, 0.95 * mean);
-      }
+      // Runs are rounded up to whole tiles, and the last team's is short by all of that.
+      const int rounding = team + 1 == teams ? team * kDecodeKeys : 0;
+      EXPECT_GT(keys + rounding, 0.95 * mean);
     }
   }
 }
@@ -231,6 +236,25 @@ TEST(Planner, StartsWithTheLongestPrefill) {
   EXPECT_EQ(plan.item(0).request_index, 1);
   EXPECT_EQ(plan.item(0).first_token, 896);
   EXPECT_EQ(plan.item(plan.view().header->num_items - 1).request_index, 0);
+}
+
+TEST(Planner, DropsTheKeysOfARankThatHoldsMoreThanItsShare) {
+  const AttentionSpec spec{8, 8, 128, 16, 2, 0, 0, /*dcp_world=*/1024};
+  const Plan plan(spec, {0, 1, 2}, {1 << 18, (1 << 18) + 1});
+  EXPECT_EQ(plan.faults().count, 1U);
+  EXPECT_EQ(plan.view().requests[0].kv_len, 1 << 18);
+  EXPECT_EQ(plan.view().requests[1].kv_len, 0);
+}
+
+// The decode kernel reads them all, and a sanitizer reports bytes that nothing has written.
+TEST(Planner, WritesEveryTeamsFirstSegmentWhole) {
+  const Plan plan = even_decodes(1, 1, 4096);
+  ASSERT_LT(plan.busy_teams(), plan.resources().num_teams);
+  for (int team = 0; team < plan.resources().num_teams; ++team) {
+    const auto words =
+        std::bit_cast<std::array<int, sizeof(Segment) / 4>>(plan.view().first_segments[team]);
+    EXPECT_EQ(std::ranges::count(words, 0x7F7F7F7F), 0) << team;
+  }
 }
 
 TEST(Planner, GivesNoRowToTwoRequests) {
