@@ -30,8 +30,7 @@ struct AttentionSpec {
   /// A request's bits depend neither on its batch mates, nor on how its prefill was chunked.
   bool batch_invariant = false;
   /// A plan finds the requests that begin with the same pages, and runs read those once for each
-  /// group. Page ids must then stay as they are until the next plan, and each run needs
-  /// an `lse`.
+  /// group. Page ids must then stay as they are until the next plan, and each run needs an `lse`.
   bool share_prefixes = false;
 };
 

@@ -31,7 +31,6 @@ using attention::Site;
 using attention::cuda::Kinds;
 
 static_assert(std::is_trivially_copyable_v<Attention>);
-
 static_assert(std::is_trivially_copyable_v<Layout>);
 
 template <size_t kBytes>
@@ -41,10 +40,13 @@ const Layout& layout_in(const std::array<std::byte, kBytes>& storage) {
 }
 
 Layout layout_for(const AttentionSpec& spec, Device device) {
-  if (!device.is_cuda()) return {spec, {false, num_threads()}};
+  if (!device.is_cuda()) return {spec, {.is_gpu = false, .num_workers = num_threads()}};
   const gpu::Facts& facts = gpu::facts(device.index);
   return {spec,
-          {true, facts.num_sms, gpu::is_hopper(device.index), facts.compute_capability >= 90}};
+          {.is_gpu = true,
+           .num_workers = facts.num_sms,
+           .is_hopper = gpu::is_hopper(device.index),
+           .overlaps = facts.compute_capability >= 90}};
 }
 
 // Calls start(host_faults) between the conversions of FP8 queries and outputs. On a GPU, call
@@ -120,16 +122,16 @@ void Attention::plan(const Tensor& state, const Tensor& scratch, const Attention
     SharedPrefixes(spec_, layout).plan(site, checked, batch.page_table);
     shared_table_ = batch.page_table;
   }
-  facts_ = {checked.num_rows,
-            checked.num_keys,
-            static_cast<int64_t>(used),
-            checked.lengths.num_requests,
-            batch.page_table.rank,
-            checked.longest_keys,
-            true,
-            facts_.captured || capturing,
-            checked.kinds.decode,
-            checked.kinds.prefill};
+  facts_ = {.num_rows = checked.num_rows,
+            .num_keys = checked.num_keys,
+            .scratch_bytes = static_cast<int64_t>(used),
+            .num_requests = checked.lengths.num_requests,
+            .table_rank = batch.page_table.rank,
+            .longest_keys = checked.longest_keys,
+            .planned = true,
+            .captured = facts_.captured || capturing,
+            .may_decode = checked.kinds.decode,
+            .may_prefill = checked.kinds.prefill};
 }
 
 void Attention::run(const Tensor& state, const Tensor& scratch, const AttentionArgs& args,

@@ -1,4 +1,4 @@
-// What each back end offers to attention.cc.
+// What each back end offers.
 #pragma once
 
 #include <string>

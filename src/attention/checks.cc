@@ -27,22 +27,22 @@ void check_head_dim(const Checker& check, const char* name, int dim) {
   }
 }
 
-void check_queries(const Checker& check, const Geometry& spec, const Needs& needs, const Tensor& q,
-                   const Tensor& out, const Tensor& lse) {
+void check_queries(const Checker& check, const Geometry& geometry, const Needs& needs,
+                   const Tensor& q, const Tensor& out, const Tensor& lse) {
   if (check.device().is_cuda()) check.dtype("q", q, {DType::kBFloat16, DType::kFloat16});
   check.input("q", q, {DType::kBFloat16, DType::kFloat16, DType::kFloat32},
-              {kAny, spec.num_qo_heads, spec.head_dim});
+              {kAny, geometry.num_qo_heads, geometry.head_dim});
   const int64_t rows = q.shape[0];
-  check.range("the rows of q", rows, 0, limits::kMaxQueryVectors / spec.num_qo_heads);
+  check.range("the rows of q", rows, 0, limits::kMaxQueryVectors / geometry.num_qo_heads);
   if (rows < needs.num_rows) {
     check.fail("q", "have at least the " + std::to_string(needs.num_rows) + " rows of the plan",
                std::to_string(rows));
   }
-  check.output("out", out, {q.dtype}, {rows, spec.num_qo_heads, spec.head_dim_v});
+  check.output("out", out, {q.dtype}, {rows, geometry.num_qo_heads, geometry.head_dim_v});
   if (!lse.present()) return;
   check.on_device("lse", lse);
   check.dtype("lse", lse, {DType::kFloat32});
-  check.shape("lse", lse, {rows, spec.num_qo_heads});
+  check.shape("lse", lse, {rows, geometry.num_qo_heads});
   check.writable("lse", lse);
 }
 

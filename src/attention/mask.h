@@ -24,7 +24,6 @@ struct KeyRange {
   int end;
 
   OCTAVO_HD int size() const { return end - begin; }
-  OCTAVO_HD bool contains(int key) const { return key >= begin && key < end; }
 };
 
 // The keys that a request's query `token` sees. They never pass kv_len, whatever the token.

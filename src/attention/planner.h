@@ -1,10 +1,6 @@
 // The rules that cut a batch into work, written once for the host and the device.
 //
-// `Crew` is who runs them, one thread or a thread block. All its members make the same calls:
-//   for_each(n, f)       f(i) for each i in [0, n)
-//   scan(n, value, use)  use(i, value(i), the sum of the values before i); returns the whole sum.
-//                        Whoever called value(i) calls use(i) next.
-// Writes made in one call are visible to everyone in the next.
+// `Crew` is who runs them: cpu::SerialCrew, or batch::BlockCrew, which describes its two calls.
 #pragma once
 
 #include <cmath>
@@ -341,19 +337,17 @@ OCTAVO_HD void cut_work(const Crew& crew, const PlanParams& p, const planning::C
   const int spread = census.decodes.requests > 0 ? cut_decodes(crew, p, census, room) : 0;
 
   crew.for_each(1, [&](int) {
-    *p.plan.header = {p.lengths.num_requests,
-                      census.num_rows,
-                      census.dropped,
-                      p.mask.causal,
-                      p.mask.window_left,
-                      p.mask.chunk_size,
-                      p.table_rank,
-                      census.prefills,
-                      num_items,
-                      0,
-                      choice.decode_blocks,
-                      0,
-                      spread};
+    *p.plan.header = {.num_requests = p.lengths.num_requests,
+                      .num_rows = census.num_rows,
+                      .has_gaps = census.dropped,
+                      .causal = p.mask.causal,
+                      .window_left = p.mask.window_left,
+                      .chunk_size = p.mask.chunk_size,
+                      .table_rank = p.table_rank,
+                      .num_entries = census.prefills,
+                      .num_items = num_items,
+                      .decode_blocks = choice.decode_blocks,
+                      .spread = spread};
   });
 }
 

@@ -31,10 +31,9 @@ struct RunParams {
   Rows out;
   Rows lse;   // data is null when it is not wanted.
   KvView kv;  // Its dtype is `dtype`, or FP8.
-  // One row of the page table.
   struct {
     const void* data;
-    int64_t size;
+    int64_t size;  // Of one row.
     int rank;
     bool wide;  // int64
   } page_table;
@@ -67,6 +66,7 @@ struct RunParams {
   CustomMask custom_mask;
 
   OCTAVO_HD bool is_paged() const { return geometry.page_size != 0; }
+  OCTAVO_HD bool has_fp8_cache() const { return kv.dtype != dtype; }
 
   OCTAVO_HD Mask mask_in_force(const PlanHeader& header) const {
     return {mask.causal == kAsPlanned ? header.causal : mask.causal,

@@ -149,12 +149,12 @@ Checked check_lengths(const Checker& check, const Tensors& batch, const Bounds& 
 }
 
 void refuse_host_lengths(const Checker& check, const Checked& batch) {
-  const auto& [qo_indptr, kv_indptr, counts, global_kv_lens] = batch.on_host;
-  if (!qo_indptr && !kv_indptr && !counts && !global_kv_lens) return;
+  const OnHost on_host = batch.on_host;
+  if (!on_host.any()) return;
   const char* name = batch.lengths.kv_lens.present ? "kv_lens" : "last_page_lens";
-  if (global_kv_lens) name = "global_kv_lens";
-  if (kv_indptr) name = "kv_indptr";
-  if (qo_indptr) name = "qo_indptr";
+  if (on_host.global_kv_lens) name = "global_kv_lens";
+  if (on_host.kv_indptr) name = "kv_indptr";
+  if (on_host.qo_indptr) name = "qo_indptr";
   check.fail(name, "be on " + device_text(check.device()) + " under graph capture", "cpu");
 }
 

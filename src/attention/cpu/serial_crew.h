@@ -1,4 +1,4 @@
-// One host thread that runs the planner's rules. See planner.h.
+// One host thread that runs the planner's rules, with the calls of batch::BlockCrew.
 #pragma once
 
 namespace octavo::attention::cpu {

@@ -35,7 +35,7 @@ __device__ void attend_vector(const KernelArgs& args, const Request& request, in
                               int head, KeyRange keys) {
   const RunParams& p = args.run;
   const Geometry& g = p.geometry;
-  const gpu::Widener* widener = has_fp8_cache(p) ? &args.widener : nullptr;
+  const gpu::Widener* widener = p.has_fp8_cache() ? &args.widener : nullptr;
   const int kv_head = head / g.group;
   const LogitScale scale = p.general_scale(kv_head);
   const Bias bias = p.bias(request, token, head);

@@ -6,8 +6,6 @@
 
 namespace octavo::attention::cuda {
 
-OCTAVO_HD bool has_fp8_cache(const RunParams& p) { return p.kv.dtype != p.dtype; }
-
 struct KernelArgs {
   RunParams run;
   gpu::Widener widener;

@@ -33,8 +33,6 @@ class KeyFinder {
         first_token_(p.is_paged() ? 0 : request.kv_begin),
         key_end_(key_end) {}
 
-  __device__ int key_end() const { return key_end_; }
-
   __device__ void fetch(const RunParams& p, int key, PageId& id) const {
     const auto* words = reinterpret_cast<const uint32_t*>(
         ids_ + static_cast<uint32_t>(p.by_page_size.divide(key)) * p.page_id_step);

@@ -19,7 +19,7 @@ bool is_aligned(const KvPlane& plane) {
 
 bool is_aligned(const RunParams& p) {
   return is_aligned(p.q) && is_aligned(p.out) && is_aligned(p.kv.k) && is_aligned(p.kv.v) &&
-         (!has_fp8_cache(p) || gpu::all_aligned(16, p.geometry.head_dim, p.geometry.head_dim_v));
+         (!p.has_fp8_cache() || gpu::all_aligned(16, p.geometry.head_dim, p.geometry.head_dim_v));
 }
 
 // See decode::launch_for.
@@ -30,8 +30,8 @@ bool launch_decode(const RunParams& params, const DecodeRoom& room, const decode
                     batch != nullptr ? *batch : decode::Unplanned{}};
   bool started = false;
   gpu::with_half_type(params.dtype, [&]<class T>(T) {
-    started = has_fp8_cache(params) ? decode::launch_for<T, true>(args, stream)
-                                    : decode::launch_for<T, false>(args, stream);
+    started = params.has_fp8_cache() ? decode::launch_for<T, true>(args, stream)
+                                     : decode::launch_for<T, false>(args, stream);
   });
   return started;
 }

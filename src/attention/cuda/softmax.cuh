@@ -77,9 +77,6 @@ struct RowResults {
 
   __device__ __forceinline__ RowResults(float (&sums)[kDim / 2], float4 totals)
       : out(sums), factors{totals.x, totals.y}, lse{totals.z, totals.w} {}
-  __device__ __forceinline__ float4 totals() const {
-    return {factors[0], factors[1], lse[0], lse[1]};
-  }
 
   __device__ __forceinline__ RowResults(float (&sums)[kDim / 2], const Softmax& softmax,
                                         float scale_log2)

@@ -11,12 +11,11 @@
 namespace octavo::attention::sm90 {
 namespace {
 
-bool is_fp8(const RunParams& p) { return p.kv.dtype != p.dtype; }
-
-int tiling_of(const RunParams& p) { return find_tiling(p.geometry.tile_dim, is_fp8(p)); }
+int tiling_of(const RunParams& p) { return find_tiling(p.geometry.tile_dim, p.has_fp8_cache()); }
 
 int row_bytes(const RunParams& p, int side) {
-  return (side == kKeys ? p.geometry.head_dim : p.geometry.head_dim_v) * (is_fp8(p) ? 1 : 2);
+  return (side == kKeys ? p.geometry.head_dim : p.geometry.head_dim_v) *
+         (p.has_fp8_cache() ? 1 : 2);
 }
 
 CUtensorMap query_map(const RunParams& p) {

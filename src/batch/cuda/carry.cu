@@ -28,9 +28,7 @@ HostLengths::HostLengths(const Lengths& lengths, OnHost on_host) {
   if (on_host.qo_indptr) starts_.qo_indptr = add(lengths.qo_indptr);
   if (on_host.kv_indptr) starts_.kv_indptr = add(lengths.kv_indptr);
   if (on_host.global_kv_lens) starts_.global_kv_lens = add(lengths.global_kv_lens);
-  if (on_host.counts) {
-    starts_.counts = add(lengths.kv_lens.present ? lengths.kv_lens : lengths.last_page_lens);
-  }
+  if (on_host.counts) starts_.counts = add(lengths.counts());
 }
 
 int HostLengths::add(const IndexView& array) {

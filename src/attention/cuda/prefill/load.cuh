@@ -158,7 +158,7 @@ class Loader {
         share.template copy<Layout, kChunkBytes>(tile, i, own[i / Share::kRowsAtOnce], head_dim);
       }
     };
-    if (has_fp8_cache(p_)) {
+    if (p_.has_fp8_cache()) {
       copy_all.template operator()<8>();
     } else {
       copy_all.template operator()<16>();
@@ -169,7 +169,7 @@ class Loader {
   template <class Layout>
   __device__ __forceinline__ void finish(char* tile) const {
     ptx::wait_for_copies<0>();
-    if (has_fp8_cache(p_)) {
+    if (p_.has_fp8_cache()) {
       const Share share;
 #pragma unroll 1
       for (int row = share.row(); row < Cfg::kKeys; row += Share::kRowsAtOnce) {
