@@ -29,6 +29,31 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 every_keys = pytest.mark.parametrize("keys", KEYS)
 both_kernels = pytest.mark.parametrize("kind", ["decode", "prefill"])
 both_masks = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=["bf16", "fp16"])
+both_places = pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+every_loader = pytest.mark.parametrize("page_size", [16, 1, None])
+
+# The ways to name keys, as the `page_size` and the `table` of a batch.
+TABLES = [(16, "dense"), (16, "csr"), (1, "csr_lens"), (None, "indptr"), (None, "gaps")]
+TUNED = {"d64": (64, 64), "d128": (128, 128), "d192": (192, 128), "d256": (256, 256)}
+TUNED |= {"d512": (512, 512)}
+
+# For five requests with these keys: options of the batch, the tensor and element to spoil, its
+# value, and the requests that it spoils.
+KV_LENS_TO_SPOIL = [50, 150, 300, 290, 33]
+BAD_LENGTHS = {
+    "negative length": ({}, "kv_lens", 2, -1, [2]),
+    "length beyond the table": ({}, "kv_lens", 3, 321, [3]),
+    "length beyond 32 bits": ({"index_dtype": torch.int64}, "kv_lens", 2, (1 << 32) + 5, [2]),
+    "length beyond its pages": ({"table": "csr_lens"}, "kv_lens", 1, 161, [1]),
+    "last page too long": ({"table": "csr"}, "last_page_lens", 3, 17, [3]),
+    "last page negative": ({"table": "csr"}, "last_page_lens", 2, -1, [2]),
+    "kv_indptr falls": ({"table": "csr"}, "kv_indptr", 5, 3, [4]),
+    "kv_indptr negative": ({"table": "csr"}, "kv_indptr", 0, -2, [0]),
+    "kv_indptr beyond the table": ({"table": "csr"}, "kv_indptr", 5, 1 << 20, [4]),
+    "ragged indptr falls": ({"page_size": None}, "kv_indptr", 5, 3, [4]),
+    "ragged length beyond its span": ({"page_size": None, "table": "gaps"}, "kv_lens", 1, 154, [1]),
+}
 
 
 def every_batch(test):
@@ -40,6 +65,24 @@ def make(device, kind, keys="page16", **options):
     q_lens, gpu, cpu = KINDS[kind]
     form = {"rows": sum(q_lens) + 2, "workers": 8 if "split" in kind else None} | KEYS[keys]
     return Batch(device, q_lens, sized(device, gpu=gpu, cpu=cpu), **form | options)
+
+
+def sizes(name):
+    return dict(zip(("dim", "dim_v"), TUNED[name], strict=True))
+
+
+def spoiled(batch, name, index, value):
+    tensor = batch.indices[name].clone()
+    tensor[index] = value
+    return batch.indices | {name: tensor}
+
+
+def inside(tensor, before, after, fill):
+    """The same values, as a window of a buffer with more columns and one more head."""
+    *outer, heads, dim = tensor.shape
+    buffer = tensor.new_full((*outer, heads + 1, before + dim + after), fill)
+    window = buffer[..., :heads, before : before + dim]
+    return window.copy_(tensor), buffer
 
 
 def reach(device, kind):

@@ -7,7 +7,7 @@ import torch
 
 import octavo
 from attention import reference
-from attention.batch import Outputs, raises_fault
+from attention.batch import Outputs, captured, raises_fault
 
 DIM = 64
 
@@ -92,6 +92,12 @@ def test_bad_fixed_patterns_are_named():
         case.attn.run(case.q, case.k[1:], case.v[1:])
 
 
+def test_a_block_size_must_be_a_pair():
+    sizes = {"num_qo_heads": 4, "num_kv_heads": 2, "head_dim": DIM, "max_rows": 64}
+    with pytest.raises(TypeError, match=r"^BlockSparseAttention: block_size must be a pair"):
+        octavo.BlockSparseAttention(**sizes, block_size=16, device="cpu")
+
+
 def random_sizes(heads, blocks, total):
     """Some are 0."""
     cuts = torch.randint(total + 1, (heads, blocks - 1)).sort().values
@@ -145,3 +151,19 @@ def test_bad_variable_sizes_are_named(row_sizes, key_sizes, words):
     visible = torch.ones(2, 2, 1, dtype=torch.bool)
     with pytest.raises(ValueError, match=words):
         variable("cpu", (2, 2), 8).plan(visible, torch.tensor(row_sizes), torch.tensor(key_sizes))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_plans_that_make_a_tensor_refuse_a_captured_run():
+    """The next plan would free that tensor under the graph."""
+    case = Fixed("cuda", (16, 16), 32)
+    mask = torch.ones(len(case.indices), 16, 16, dtype=torch.bool, device="cuda")
+    case.attn.plan(case.indptr, case.indices, 32, mask=mask)
+    attn, sizes, q = variable("cuda", (2, 2)), torch.full((2, 2), 16), random("cuda", 2, 32)
+    attn.plan(torch.ones(2, 2, 2, dtype=torch.bool), sizes, sizes)
+    with captured():
+        with pytest.raises(ValueError, match="a plan with a mask must run outside graph capture"):
+            case.attn.run(case.q, case.k, case.v)
+        with pytest.raises(ValueError, match="variable blocks must run outside graph capture"):
+            attn.run(q, q, q)

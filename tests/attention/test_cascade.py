@@ -5,9 +5,10 @@ import torch
 
 import octavo
 from attention import cases, reference
-from attention.batch import Batch, Outputs, captured
+from attention.batch import Batch, Outputs, captured, raises_fault
 from attention.reference import offsets
 
+SIZES = {"num_qo_heads": 8, "num_kv_heads": 2, "head_dim": 128, "max_requests": 5}
 Q_LENS = [1, 3, 1, 20, 2]
 # At each level: how many requests each run has, and its keys.
 LEVELS = [([5], [300]), ([2, 1, 2], [37, 0, 150]), ([1] * 5, [1, 40, 17, 20, 70])]
@@ -29,8 +30,7 @@ class Cascade:
                 for request in range(bounds[run], bounds[run + 1]):
                     self.tokens[request] += range(starts[first + run], starts[first + run + 1])
             first = end
-        sizes = {"num_qo_heads": 8, "num_kv_heads": 2, "head_dim": 128, "max_requests": 5}
-        self.attn = octavo.CascadeAttention(len(levels), **sizes, device=device)
+        self.attn = octavo.CascadeAttention(len(levels), **SIZES, device=device)
 
     def _level(self, first, end, rows):
         given = self.pool.indices
@@ -87,6 +87,31 @@ def test_a_missing_level_is_named():
     del cascade.levels[0]
     with pytest.raises(ValueError, match="qo_indptr must have 3 levels, got 2"):
         cascade.run(True)
+
+
+def cascade_of(batch):
+    """Its first level is each request's first page."""
+    rows, lens, table = (batch.indices[name] for name in ("qo_indptr", "kv_lens", "page_table"))
+    cascade = octavo.CascadeAttention(2, **SIZES, device=batch.device)
+    levels = [torch.full_like(lens, 16), lens - 16], [table[:, :1], table[:, 1:]]
+    cascade.plan([rows, rows], *levels, causal=True)
+    return cascade
+
+
+def test_a_bad_page_in_a_cascade_spoils_only_its_request(device):
+    batch = Batch(device, [1, 20, 1], [50, 70, 30])
+    batch.indices["page_table"][1, 0] = -1
+    cascade, result = cascade_of(batch), Outputs(batch.q)
+    with raises_fault(device, "request 1: each page id"):
+        cascade.run(batch.q, batch.kv, out=result.out, lse=result.lse)
+    result.check(batch.expected(), unspecified=[1])
+
+
+@pytest.mark.parametrize("name", ["out", "lse"])
+def test_a_cascade_names_a_bad_output(name):
+    batch = Batch("cpu", [1, 20, 1], [50, 70, 30])
+    with pytest.raises(TypeError, match=f"^CascadeAttention.run: {name} must be a tensor"):
+        cascade_of(batch).run(batch.q, batch.kv, **{name: 5})
 
 
 @pytest.mark.gpu

@@ -71,13 +71,12 @@ def test_the_wrong_shape_is_named(device, shape):
 
 @every_form
 @pytest.mark.parametrize("q_len", [1, 40], ids=["decode", "prefill"])
-def test_a_mask_too_short_for_lengths_on_the_device_is_a_fault(device, form, q_len):
+def test_a_mask_too_short_for_one_of_two_requests_is_a_fault(device, form, q_len):
     batch = Batch(device, [q_len, q_len], [50, 200])
     mask, attn, result = random_mask(batch, form), batch.planned(False), Outputs(batch.q)
     with raises_fault(device, "mask"):
         attn.run(batch.q, batch.kv, mask=mask[..., :-4], out=result.out, lse=result.lse)
-    if not result.out.isnan().all():  # The CPU may refuse it before the run.
-        result.check(batch.expected(False, mask=mask), unspecified=[1])
+    result.check(batch.expected(False, mask=mask), unspecified=[1])
     batch.run(attn, mask=mask).check(batch.expected(False, mask=mask))
 
 

@@ -6,7 +6,7 @@ import torch
 import octavo
 from attention import cases
 from attention.batch import Batch, captured, raises_fault
-from attention.cases import both_kernels, every_batch, make
+from attention.cases import both_kernels, both_places, every_batch, make
 
 
 @every_batch
@@ -49,7 +49,7 @@ def test_the_ranks_merge_to_the_whole(device, kind, world, name):
     expected.check(*octavo.merge_states(outs, lses))
 
 
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_the_one_call_form(device, host_lengths):
     batch = make(device, "mixed", host_lengths=host_lengths, index_dtype=torch.int64).shard(4, 2)
     batch.attend().check(batch.expected())
@@ -62,7 +62,7 @@ def test_a_negative_global_length_is_named(device):
         batch.planned()
 
 
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_a_rank_holds_at_most_its_share_of_the_longest_sequence(device, host_lengths):
     """The position of the last key would wrap around, and pass for one within the draft mask."""
     q = torch.randn(1, 1, 64, dtype=torch.bfloat16, device=device)

@@ -6,10 +6,17 @@ import torch
 
 import octavo
 from attention.batch import Batch, Outputs, captured, raises_fault
-from attention.cases import head_scales, random_trees, sinks
-from attention.test_faults import BAD_LENGTHS, spoiled
-from attention.test_head_sizes import TUNED, sizes
-from attention.test_one_call import KEYS
+from attention.cases import (
+    BAD_LENGTHS,
+    KV_LENS_TO_SPOIL,
+    TABLES,
+    TUNED,
+    head_scales,
+    random_trees,
+    sinks,
+    sizes,
+    spoiled,
+)
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -42,7 +49,7 @@ def test_requests_of_about_one_length(heads, requests, length):
     both_forms(Batch(GPU, [1] * requests, length - np.arange(requests) % 3, heads=heads))
 
 
-@pytest.mark.parametrize(("page_size", "table"), KEYS)
+@pytest.mark.parametrize(("page_size", "table"), TABLES)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 def test_every_form_of_lengths(page_size, table, index_dtype):
     form = {"page_size": page_size, "table": table, "index_dtype": index_dtype}
@@ -92,7 +99,7 @@ def test_one_call_in_little_scratch(kilobytes):
 @pytest.mark.parametrize("case", BAD_LENGTHS)
 def test_one_call_reports_bad_lengths(case):
     options, name, index, value, victims = BAD_LENGTHS[case]
-    batch = Batch(GPU, [1, 2, 1, 2, 2], [50, 150, 300, 290, 33], **options)
+    batch = Batch(GPU, [1, 2, 1, 2, 2], KV_LENS_TO_SPOIL, **options)
     with raises_fault(GPU, f"^attend: request {victims[0]}: "):
         result = batch.attend(max_query_len=2, **spoiled(batch, name, index, value))
     result.check(batch.expected(), unspecified=victims)
@@ -102,7 +109,7 @@ def test_one_call_reports_bad_lengths(case):
     ("index", "value"), [(0, 1), (0, -1), (5, 3), (3, 0), (2, 1 << 30), (5, 9)]
 )
 def test_one_call_reports_bad_query_offsets(index, value):
-    batch = Batch(GPU, [1, 2, 1, 2, 2], [50, 150, 300, 290, 33])
+    batch = Batch(GPU, [1, 2, 1, 2, 2], KV_LENS_TO_SPOIL)
     with raises_fault(GPU, r"^attend: request \d: "):
         result = batch.attend(max_query_len=4, **spoiled(batch, "qo_indptr", index, value))
     assert result.out.isfinite().all()

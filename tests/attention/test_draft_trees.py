@@ -33,5 +33,4 @@ def test_a_mask_narrower_than_a_request_is_a_fault(device):
     mask, attn, result = random_trees(batch), batch.planned(), Outputs(batch.q)
     with raises_fault(device, "mask"):
         attn.run(batch.q, batch.kv, draft_mask=mask[:, :19], out=result.out, lse=result.lse)
-    if not result.out.isnan().all():  # The CPU may refuse it before the run.
-        result.check(batch.expected(draft_mask=mask), unspecified=[1])
+    result.check(batch.expected(draft_mask=mask), unspecified=[1])

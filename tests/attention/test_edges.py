@@ -7,12 +7,10 @@ import torch
 
 import octavo
 from attention.batch import MIXED, Batch, dirty_bytes, sized
-
-LOADERS = pytest.mark.parametrize("page_size", [16, 1, None])
-LENGTHS = pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+from attention.cases import both_halves, both_places, every_loader
 
 
-@LOADERS
+@every_loader
 @pytest.mark.parametrize("q_len", [1, 40])
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_request_without_keys(device, q_len, page_size, causal):
@@ -20,12 +18,12 @@ def test_a_request_without_keys(device, q_len, page_size, causal):
     assert (result.out[:q_len] == 0).all() and (result.lse[:q_len] == -math.inf).all()
 
 
-@LOADERS
+@every_loader
 def test_more_queries_than_keys(device, page_size):
     Batch(device, [4, 300, 140], [2, 10, 139], heads=(4, 1), page_size=page_size).verify()
 
 
-@LENGTHS
+@both_places
 @pytest.mark.parametrize("lengths", [([], []), ([0, 0], [5, 0]), ([2, 30], [0, 0])], ids=str)
 @pytest.mark.parametrize(("page_size", "table"), [(16, "dense"), (16, "csr"), (None, None)])
 @pytest.mark.parametrize("padding", [0, 3])
@@ -34,14 +32,14 @@ def test_empty_batches(device, lengths, page_size, table, padding, host_lengths)
     Batch(device, *lengths, rows=sum(lengths[0]) + padding, **options).verify()
 
 
-@LOADERS
+@every_loader
 def test_an_empty_pool(device, page_size):
     batch = Batch(device, [1, 30], [0, 0], page_size=page_size)
     batch.kv = [side[:0] for side in batch.kv]
     batch.verify()
 
 
-@LENGTHS
+@both_places
 @pytest.mark.parametrize(
     ("q_lens", "rows"), [([2] * 87, 180), ([70, 50], 121), ([1], 3000), ([1, 40], 700)], ids=str
 )
@@ -52,7 +50,7 @@ def test_rows_beyond_the_plan_are_padding(device, q_lens, rows, host_lengths):
     assert (result.out[sum(q_lens) :] == 0).all() and (result.lse[sum(q_lens) :] == -math.inf).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@both_halves
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (40, 1), (1, 2048), (40, 2048)])
 @pytest.mark.parametrize("key", [-64, 64])
 def test_very_low_and_very_high_scores(device, q_len, kv_len, key, dtype):
@@ -91,7 +89,7 @@ def test_garbage_in_the_pool_changes_no_bit(device, page_size, table, q_len):
     results[0].check_same_bits(results[2])
 
 
-@LOADERS
+@every_loader
 def test_nan_in_one_request_stays_there(device, page_size):
     batch = Batch(device, [1, 40, 3, 40, 1], [20, 50, 33, 70, 9], page_size=page_size)
     expected = batch.expected()
@@ -137,7 +135,7 @@ def test_the_same_input_gives_the_same_bits(device):
             result.check_same_bits(first)
 
 
-@LENGTHS
+@both_places
 def test_a_plan_keeps_its_own_copy_of_the_lengths(device, host_lengths):
     batch = Batch(device, *MIXED, table="csr", host_lengths=host_lengths)
     attn = batch.planned()

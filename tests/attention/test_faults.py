@@ -5,29 +5,9 @@ import torch
 
 import octavo
 from attention.batch import Batch, Outputs, captured, dirty_bytes, raises_fault
+from attention.cases import BAD_LENGTHS, KV_LENS_TO_SPOIL, both_places, spoiled
 
-Q_LENS, KV_LENS = [1, 40, 1, 40, 2], [50, 150, 300, 290, 33]
-
-# Options of the batch, the tensor and element to spoil, its value, and the requests that it spoils.
-BAD_LENGTHS = {
-    "negative length": ({}, "kv_lens", 2, -1, [2]),
-    "length beyond the table": ({}, "kv_lens", 3, 321, [3]),
-    "length beyond 32 bits": ({"index_dtype": torch.int64}, "kv_lens", 2, (1 << 32) + 5, [2]),
-    "length beyond its pages": ({"table": "csr_lens"}, "kv_lens", 1, 161, [1]),
-    "last page too long": ({"table": "csr"}, "last_page_lens", 3, 17, [3]),
-    "last page negative": ({"table": "csr"}, "last_page_lens", 2, -1, [2]),
-    "kv_indptr falls": ({"table": "csr"}, "kv_indptr", 5, 3, [4]),
-    "kv_indptr negative": ({"table": "csr"}, "kv_indptr", 0, -2, [0]),
-    "kv_indptr beyond the table": ({"table": "csr"}, "kv_indptr", 5, 1 << 20, [4]),
-    "ragged indptr falls": ({"page_size": None}, "kv_indptr", 5, 3, [4]),
-    "ragged length beyond its span": ({"page_size": None, "table": "gaps"}, "kv_lens", 1, 154, [1]),
-}
-
-
-def spoiled(batch, name, index, value):
-    tensor = batch.indices[name].clone()
-    tensor[index] = value
-    return batch.indices | {name: tensor}
+Q_LENS, KV_LENS = [1, 40, 1, 40, 2], KV_LENS_TO_SPOIL
 
 
 def _works_again(batch, attn):
@@ -62,7 +42,7 @@ def test_bad_lengths_on_the_device(case):
 @pytest.mark.parametrize(
     ("index", "value"), [(0, 1), (0, -1), (5, 3), (3, 0), (2, 1 << 30), (2, 42)]
 )
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_bad_query_offsets(device, index, value, host_lengths):
     batch = Batch(device, Q_LENS, KV_LENS, heads=(4, 1), host_lengths=host_lengths)
     attn, result = batch.attention(max_query_len=40), Outputs(batch.q)
@@ -132,7 +112,7 @@ def test_fewer_rows_than_planned_on_the_device(q_len, rows):
 
 
 @pytest.mark.parametrize("q_len", [1, 40])
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_fewer_ragged_keys_than_planned(device, q_len, host_lengths):
     batch = Batch(device, [q_len] * 2, [100, 200], page_size=None, host_lengths=host_lengths)
     attn, result = batch.planned(), Outputs(batch.q)

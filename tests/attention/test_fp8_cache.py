@@ -5,12 +5,11 @@ import torch
 
 import octavo
 from attention.batch import Batch
-from attention.cases import both_kernels, every_batch, head_scales, make
+from attention.cases import both_halves, both_kernels, every_batch, head_scales, make
 from attention.reference import FLOAT8S
 
 E4M3 = torch.float8_e4m3fn
 both_formats = pytest.mark.parametrize("cache_dtype", FLOAT8S, ids=["e4m3", "e5m2"])
-both_halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=["bf16", "fp16"])
 
 
 @every_batch

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention.batch import captured
-from attention.cases import head_scales, make
+from attention.cases import both_halves, head_scales, make
 from attention.reference import FLOAT8S
 
 E4M3 = torch.float8_e4m3fn
@@ -13,7 +13,7 @@ both_formats = pytest.mark.parametrize("fp8", FLOAT8S, ids=["e4m3", "e5m2"])
 
 @both_formats
 @pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["wide", "narrow"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@both_halves
 def test_fp8_queries(device, fp8, cache_dtype, dtype):
     batch = make(device, "mixed", dtype=dtype, cache_dtype=cache_dtype)
     batch.q = batch.q.to(fp8)

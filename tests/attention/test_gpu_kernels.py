@@ -7,8 +7,17 @@ import pytest
 import torch
 
 from attention.batch import Batch
-from attention.cases import every_kind, head_scales, make, random_mask, reach, sinks, slopes
-from attention.test_head_sizes import TUNED, sizes
+from attention.cases import (
+    TUNED,
+    every_kind,
+    head_scales,
+    make,
+    random_mask,
+    reach,
+    sinks,
+    sizes,
+    slopes,
+)
 from octavo._native import lib
 
 pytestmark = pytest.mark.gpu

@@ -10,6 +10,7 @@ import torch
 
 import octavo
 from attention.batch import MIXED, Batch, Outputs, busy_gpu, captured, dirty_bytes
+from attention.cases import both_places
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +45,7 @@ def _replay(graph, result, step):
 
 
 @TABLES
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 @pytest.mark.parametrize("first", [0, 5], ids=["from_decode", "from_prefill"])
 def test_a_captured_run_follows_later_plans(keys, host_lengths, first):
     live = _step(STEPS[first], keys, host_lengths=host_lengths)

@@ -4,15 +4,19 @@ import pytest
 import torch
 
 from attention.batch import Batch, dirty_bytes, sized
-from attention.cases import both_kernels, every_keys, make, random_mask, reach, sinks, slopes
+from attention.cases import (
+    TUNED,
+    both_kernels,
+    every_keys,
+    make,
+    random_mask,
+    reach,
+    sinks,
+    sizes,
+    slopes,
+)
 
-TUNED = {"d64": (64, 64), "d128": (128, 128), "d192": (192, 128), "d256": (256, 256)}
-TUNED |= {"d512": (512, 512)}
 wide_sizes = pytest.mark.parametrize("size", ["d192", "d256", "d512"])
-
-
-def sizes(name):
-    return dict(zip(("dim", "dim_v"), TUNED[name], strict=True))
 
 
 @wide_sizes
@@ -49,10 +53,11 @@ def test_each_tuned_size_with_options(device, size, kind, dtype, cache_dtype, ge
     batch.free_pages_behind(options["window_left"]).verify(**options)
 
 
-@pytest.mark.parametrize("dim", range(136, 513, 8))
+@pytest.mark.parametrize("dim", range(8, 513, 8))
 def test_every_multiple_of_eight(device, dim):
     page_size = (16, 1, None)[dim // 8 % 3]
-    Batch(device, [1, 20, 2], [100, 150, 33], heads=(4, 1), dim=dim, page_size=page_size).verify()
+    q_len = 70 if dim <= 128 else 20
+    Batch(device, [1, q_len, 2], [200, 150, 33], dim=dim, page_size=page_size).verify()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attention.batch import MIXED, Batch
+from attention.cases import both_places, inside
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -35,7 +36,7 @@ def test_k_and_v_with_different_strides(device):
 
 @pytest.mark.parametrize("table", ["dense", "csr", "csr_lens"])
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 @pytest.mark.parametrize("step", [1, 2])
 def test_index_tensors(device, table, index_dtype, host_lengths, step):
     options = {"table": table, "index_dtype": index_dtype, "host_lengths": host_lengths}
@@ -69,14 +70,6 @@ def test_page_ids_are_read_at_run_time(device, table):
     batch.run(attn, page_table=true_ids).check(expected)
     ids.copy_(true_ids)
     batch.run(attn).check(expected)
-
-
-def inside(tensor, before, after, fill):
-    """The same values, as a window of a buffer with more columns and one more head."""
-    *outer, heads, dim = tensor.shape
-    buffer = tensor.new_full((*outer, heads + 1, before + dim + after), fill)
-    window = buffer[..., :heads, before : before + dim]
-    return window.copy_(tensor), buffer
 
 
 # Margins of 8 keep 16-byte alignment. The others break it, in the address or in the strides.

@@ -6,13 +6,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import octavo
 from attention.batch import MIXED, Batch, Outputs, dirty_bytes
+from attention.cases import TABLES, both_places
 
-KEYS = [(16, "dense"), (16, "csr"), (1, "csr_lens"), (None, "indptr"), (None, "gaps")]
 
-
-@pytest.mark.parametrize(("page_size", "table"), KEYS)
+@pytest.mark.parametrize(("page_size", "table"), TABLES)
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_mixed_batch(device, page_size, table, layout, host_lengths):
     options = {"page_size": page_size, "table": table, "host_lengths": host_lengths}
     batch = Batch(device, *MIXED, heads=(4, 2), layout=layout, rows=200, **options)

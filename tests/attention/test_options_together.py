@@ -8,9 +8,7 @@ import torch
 
 from attention import cases
 from attention.batch import Batch, Outputs, raises_fault, sized
-from attention.cases import both_kernels, make
-from attention.test_head_sizes import TUNED, sizes
-from attention.test_layouts import inside
+from attention.cases import TUNED, both_kernels, inside, make, sizes
 
 E4M3 = torch.float8_e4m3fn
 both_caches = pytest.mark.parametrize("cache_dtype", [None, E4M3], ids=["wide", "fp8"])

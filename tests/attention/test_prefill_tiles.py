@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attention.batch import Batch, Outputs, sized
+from attention.cases import both_halves
 
 FP8 = torch.float8_e4m3fn
 
@@ -53,7 +54,7 @@ def test_many_short_requests_without_an_lse(device, heads, dim, page_size):
     result.check_guards()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@both_halves
 @pytest.mark.parametrize("key", [3, 300])
 def test_a_logit_far_above_those_of_later_keys(device, dtype, key):
     """Each row has a jump of another height, up to beyond the range of float32."""

@@ -5,59 +5,56 @@ import pytest
 import torch
 
 from attention.batch import MIXED, Batch, Outputs, dirty_bytes, sized
+from attention.cases import both_halves, both_masks, both_places, every_loader
 
 # Either side of a page, of a 16-key tile and of a 128-key tile.
 EDGES = [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 385]
-HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-MASKS = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
-# Each takes another loader on a GPU.
-LOADERS = pytest.mark.parametrize("page_size", [16, 1, None])
 
 
 @pytest.mark.parametrize(
     ("q_len", "kv_len"), [(1, 1), (1, 16), (1, 100), (128, 128), (128, 256), (300, 300)]
 )
-@LOADERS
+@every_loader
 def test_one_request_of_one_head(device, q_len, kv_len, page_size):
     Batch(device, [q_len], [kv_len], heads=(1, 1), page_size=page_size).verify(causal=False)
 
 
-@HALVES
+@both_halves
 @pytest.mark.parametrize("dim", [64, 128])
 def test_decode(device, dtype, dim):
     Batch(device, [1] * len(EDGES), EDGES, heads=(32, 8), dim=dim, dtype=dtype).verify()
 
 
-@HALVES
-@MASKS
+@both_halves
+@both_masks
 @pytest.mark.parametrize("dim", [64, 128])
 def test_prefill(device, dtype, dim, causal):
     lens = sized(device, gpu=EDGES, cpu=[1, 17, 33, 127, 129])
     Batch(device, lens, lens, dim=dim, dtype=dtype).verify(causal)
 
 
-@MASKS
-@LOADERS
+@both_masks
+@every_loader
 def test_chunked_prefill(device, causal, page_size):
     q_lens, kv_lens = [32, 33, 64, 31, 129, 5], [128, 129, 383, 640, 257, 513]
     Batch(device, q_lens, kv_lens, heads=(4, 1), page_size=page_size).verify(causal)
 
 
-@MASKS
+@both_masks
 @pytest.mark.parametrize("heads", [(2, 2), (8, 2), (7, 1)], ids=str)
 def test_speculative_verify(device, heads, causal):
     q_lens = [2, 3, 4, 5, 8, 15, 16, 17, 2, 4]
     Batch(device, q_lens, [2, 17, 18, 130, 33, 15, 700, 40, 1025, 16], heads=heads).verify(causal)
 
 
-@MASKS
-@LOADERS
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_masks
+@every_loader
+@both_places
 def test_mixed_batch(device, causal, page_size, host_lengths):
     Batch(device, *MIXED, page_size=page_size, host_lengths=host_lengths).verify(causal)
 
 
-@MASKS
+@both_masks
 def test_float32_on_the_cpu(causal):
     Batch("cpu", *MIXED, dtype=torch.float32).verify(causal)
 
@@ -74,12 +71,6 @@ def test_head_ratios(device, heads):
 
 def test_a_group_wider_than_a_tile(device):
     Batch(device, [1, 3], [150, 40], heads=(260, 2), dim=64).verify()
-
-
-@pytest.mark.parametrize("dim", range(8, 129, 8))
-def test_head_sizes(device, dim):
-    page_size = (16, 1, None)[dim // 8 % 3]
-    Batch(device, [1, 70, 2], [200, 150, 33], dim=dim, page_size=page_size).verify()
 
 
 @pytest.mark.parametrize("page_size", [1, 2, 5, 8, 16, 24, 32, 48, 64, 100, 128, 256, 1000])
@@ -99,7 +90,7 @@ def test_page_sizes(device, page_size):
     ],
     ids=["decode", "verify", "skewed", "chunk", "mixed"],
 )
-@LOADERS
+@every_loader
 def test_long_keys_are_split(device, q_lens, kv_lens, page_size):
     kv_lens = sized(device, gpu=kv_lens, cpu=[n // 4 for n in kv_lens])
     heads = sized(device, gpu=(8, 2), cpu=(4, 1))
@@ -107,7 +98,7 @@ def test_long_keys_are_split(device, q_lens, kv_lens, page_size):
 
 
 @pytest.mark.parametrize("kind", ["decode", "prefill", "mixed"])
-@LOADERS
+@every_loader
 def test_more_work_items_than_workers(device, kind, page_size):
     choices = {"decode": [1], "prefill": [70, 200], "mixed": [0, 1, 1, 1, 3, 40, 200]}[kind]
     count = sized(device, gpu=40 if kind == "prefill" else 200, cpu=12)
@@ -118,14 +109,14 @@ def test_more_work_items_than_workers(device, kind, page_size):
 
 
 @pytest.mark.gpu
-@MASKS
+@both_masks
 def test_long_prefill(causal):
     Batch("cuda", [4099], [4099]).verify(causal)
 
 
 # Lengths on the host reach a GPU in different ways as the batch grows.
 @pytest.mark.parametrize("count", [250, 400, 1100, 2400, 2800, 8200])
-@pytest.mark.parametrize("host_lengths", [False, True], ids=["device", "host"])
+@both_places
 def test_many_requests(device, count, host_lengths):
     random = np.random.default_rng(count)
     q_lens = random.choice([0, 1, 20], count, p=[0.05, 0.93, 0.02])
@@ -153,7 +144,7 @@ def test_run_options(device, options):
     batch.run(batch.planned(), **options).check(batch.expected(**options))
 
 
-@MASKS
+@both_masks
 def test_run_overrides_the_planned_mask(device, causal):
     long = sized(device, gpu=1500, cpu=200)
     batch = Batch(device, [3, long, 40], [900, long, 2000], heads=(4, 1))

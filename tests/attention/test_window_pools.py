@@ -156,7 +156,7 @@ def test_bad_page_counts_are_named(options, error, words):
         capacities(**options)
 
 
-def test_unknown_windows_are_named():
+def test_bad_windows_are_named():
     attn = octavo.WindowPools([7, None], **HEADS, max_requests=1, device="cpu")
     table = torch.zeros(1, 1, dtype=torch.int32)
     with pytest.raises(KeyError, match=r"window must be in \(7, None\), got 8"):
@@ -167,3 +167,5 @@ def test_unknown_windows_are_named():
         attn.plan(1, torch.tensor([1]), table)
     with pytest.raises(ValueError, match="each window must be at least -1, got -2"):
         octavo.WindowPools([-2], **HEADS, max_requests=1, device="cpu")
+    with pytest.raises(TypeError, match=r"^WindowPools: windows must be a sequence, got int"):
+        octavo.WindowPools(5, **HEADS, max_requests=1, device="cpu")
