@@ -34,20 +34,16 @@ __device__ __forceinline__ void run_item(const KernelArgs& args, Smem<Cfg>& smem
       loader.finish_keys();
       loader.start_values(tile_key);
       loader.find_rows(tile_key + Cfg::kKeys);
-      const auto turn_to_values = [&] {
-        loader.finish_values();
-        if (tile_key + Cfg::kKeys < key_end) loader.start_keys();
-      };
+      // A warp without rows multiplies zeros, since a second branch would spill registers.
+      typename Accumulator<Cfg>::Weights weights = {};
       if (__any_sync(~0U, Cfg::first_row() < work.rows.tokens * p.geometry.pack)) {
         typename Accumulator<Cfg>::Scores scores = {};
         acc.multiply_keys(scores, tile_key);
-        typename Accumulator<Cfg>::Weights weights;
         acc.weigh(scores, tile_key, weights);
-        turn_to_values();
-        acc.multiply_values(weights);
-      } else {
-        turn_to_values();
       }
+      loader.finish_values();
+      if (tile_key + Cfg::kKeys < key_end) loader.start_keys();
+      acc.multiply_values(weights);
     }
     loader.report_bad_page();
   }

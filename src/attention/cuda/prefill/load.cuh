@@ -3,7 +3,6 @@
 
 #include "attention/cuda/key_finder.cuh"
 #include "attention/cuda/prefill/shared.cuh"
-#include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/hints.cuh"
 
@@ -181,8 +180,7 @@ class Loader {
         }
       }
     }
-    // Not __syncthreads, since warps without rows come by another path.
-    ptx::named_sync(1, Cfg::kThreads);
+    __syncthreads();
   }
 
   const KernelArgs& args_;
