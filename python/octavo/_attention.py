@@ -370,7 +370,10 @@ def attention_scratch_bytes(
     share_prefixes: bool = False,
     device: torch.device | str | int = "cuda",
 ) -> int:
-    """The scratch with which `Attention` and `attend` run at full speed, whatever the lengths."""
+    """The scratch with which `Attention` and `attend` run at full speed.
+
+    It is enough for any lengths, and for any value of the arguments that it does not take.
+    """
     gpu = gpu_index("Attention", device)
     spec = (
         *(num_qo_heads, num_kv_heads, head_dim, 1, max_requests, max_query_len),

@@ -64,7 +64,7 @@ class BlockSparseAttention:
         self,
         indptr: Tensor,
         indices: Tensor,
-        num_rows: int,
+        query_rows: int,
         *,
         mask: Tensor | None = None,
         causal: bool = False,
@@ -73,15 +73,16 @@ class BlockSparseAttention:
 
         Args:
             indptr, indices: Row block i sees the key blocks `indices[indptr[i]:indptr[i + 1]]`.
+            query_rows: How many rows of `q` the pattern covers. Later ones are padding.
             mask: bool [len(indices), *block_size] on the device: what is visible within each block.
             causal: A row block's last query sees the last key that it lists, and each earlier one a
                 key fewer. So list the diagonal block last, and none beyond it. A short last row
                 block lines up with the end of its keys too.
         """
         op = "BlockSparseAttention.plan"
-        if num_rows < 0:
-            raise ValueError(f"{op}: num_rows must be at least 0, got {num_rows}")
-        blocks = -(-num_rows // self._rows)
+        if query_rows < 0:
+            raise ValueError(f"{op}: query_rows must be at least 0, got {query_rows}")
+        blocks = -(-query_rows // self._rows)
         _check_shape(op, "indptr", indptr, (blocks + 1,))
         _check_shape(op, "indices", indices, (None,))
         if mask is not None:
@@ -89,7 +90,7 @@ class BlockSparseAttention:
             if mask.dtype != torch.bool:
                 raise TypeError(f"{op}: mask must have dtype bool, got {mask.dtype}")
         self._attention.plan(
-            (torch.arange(blocks + 1, device=indptr.device) * self._rows).clamp_(max=num_rows),
+            (torch.arange(blocks + 1, device=indptr.device) * self._rows).clamp_(max=query_rows),
             None,
             indices,
             kv_indptr=indptr,
