@@ -2,7 +2,7 @@
 // which are in the layout of ptx/fragment.cuh.
 #pragma once
 
-#include "attention/cuda/fragments.cuh"
+#include "attention/cuda/tile_rows.cuh"
 
 namespace octavo::attention::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "attention/cuda/fragments.cuh"
+#include "attention/cuda/tile_rows.cuh"
 #include "ptx/hints.cuh"
 #include "ptx/shared.cuh"
 

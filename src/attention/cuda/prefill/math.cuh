@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/cuda/prefill/shared.cuh"
+#include "attention/cuda/row_results.cuh"
 #include "attention/cuda/scores.cuh"
-#include "attention/cuda/softmax.cuh"
 #include "ptx/hints.cuh"
 #include "ptx/mma.cuh"
 

@@ -2,7 +2,7 @@
 // the queries nor the weights are rounded to FP8.
 #pragma once
 
-#include "attention/sm90/prefill_shared.cuh"
+#include "attention/sm90/prefill/shared.cuh"
 
 namespace octavo::attention::sm90 {
 

@@ -1,4 +1,4 @@
-#include "attention/sm90/prefill_kernel.cuh"
+#include "attention/sm90/prefill/kernel.cuh"
 
 namespace octavo::attention::sm90 {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "attention/cuda/kernels.h"
-#include "attention/sm90/prefill_args.cuh"
-#include "attention/sm90/prefill_variants.h"
+#include "attention/sm90/prefill/args.cuh"
+#include "attention/sm90/prefill/variants.h"
 #include "core/cuda/tensor_map.cuh"
 
 namespace octavo::attention::sm90 {

@@ -1,9 +1,9 @@
 // What the warps of the Hopper prefill kernel share: its shape and its shared memory.
 #pragma once
 
-#include "attention/cuda/fragments.cuh"
-#include "attention/sm90/prefill_args.cuh"
-#include "attention/sm90/prefill_variants.h"
+#include "attention/cuda/tile_rows.cuh"
+#include "attention/sm90/prefill/args.cuh"
+#include "attention/sm90/prefill/variants.h"
 #include "ptx/barrier.cuh"
 
 namespace octavo::attention::sm90 {

@@ -3,8 +3,8 @@
 // thousand.
 #pragma once
 
-#include "attention/sm90/prefill_boxes.cuh"
-#include "attention/sm90/prefill_gather.cuh"
+#include "attention/sm90/prefill/boxes.cuh"
+#include "attention/sm90/prefill/gather.cuh"
 #include "ptx/global.cuh"
 #include "ptx/tma.cuh"
 

@@ -12,10 +12,10 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "attention/sm90/prefill_logits.cuh"
-#include "attention/sm90/prefill_shared.cuh"
-#include "attention/sm90/prefill_softmax.cuh"
-#include "attention/sm90/prefill_store.cuh"
+#include "attention/sm90/prefill/logits.cuh"
+#include "attention/sm90/prefill/shared.cuh"
+#include "attention/sm90/prefill/softmax.cuh"
+#include "attention/sm90/prefill/store.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace octavo::attention::sm90 {

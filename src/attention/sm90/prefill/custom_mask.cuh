@@ -1,7 +1,7 @@
 // How a math warp of the Hopper prefill kernel applies a custom mask.
 #pragma once
 
-#include "attention/sm90/prefill_shared.cuh"
+#include "attention/sm90/prefill/shared.cuh"
 #include "ptx/global.cuh"
 
 namespace octavo::attention::sm90 {

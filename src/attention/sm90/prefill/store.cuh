@@ -3,8 +3,8 @@
 // otherwise writes them itself.
 #pragma once
 
-#include "attention/cuda/softmax.cuh"
-#include "attention/sm90/prefill_shared.cuh"
+#include "attention/cuda/row_results.cuh"
+#include "attention/sm90/prefill/shared.cuh"
 #include "ptx/tma.cuh"
 
 namespace octavo::attention::sm90 {

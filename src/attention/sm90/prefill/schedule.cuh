@@ -1,7 +1,7 @@
 // The scheduling warp of the Hopper prefill kernel.
 #pragma once
 
-#include "attention/sm90/prefill_load.cuh"
+#include "attention/sm90/prefill/load.cuh"
 #include "ptx/global.cuh"
 #include "ptx/hints.cuh"
 #include "ptx/tma.cuh"

@@ -2,7 +2,7 @@
 // job of cuda::KeyFinder in half the instructions, given a Spacing.
 #pragma once
 
-#include "attention/sm90/prefill_shared.cuh"
+#include "attention/sm90/prefill/shared.cuh"
 #include "ptx/hints.cuh"
 
 namespace octavo::attention::sm90 {

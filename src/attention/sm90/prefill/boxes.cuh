@@ -1,7 +1,7 @@
 // How a warp of the Hopper prefill kernel loads tiles by TMA, with a box for each page.
 #pragma once
 
-#include "attention/sm90/prefill_places.cuh"
+#include "attention/sm90/prefill/places.cuh"
 #include "ptx/tma.cuh"
 
 namespace octavo::attention::sm90 {

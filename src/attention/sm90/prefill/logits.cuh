@@ -2,8 +2,8 @@
 // `scale()` is a logit in base 2.
 #pragma once
 
-#include "attention/sm90/prefill_custom_mask.cuh"
-#include "attention/sm90/prefill_shared.cuh"
+#include "attention/sm90/prefill/custom_mask.cuh"
+#include "attention/sm90/prefill/shared.cuh"
 #include "ptx/math.cuh"
 
 namespace octavo::attention::sm90 {

@@ -2,7 +2,7 @@
 // row, with cp.async. But engines hand out such pages in runs, and a tile within one is a TMA box.
 #pragma once
 
-#include "attention/sm90/prefill_places.cuh"
+#include "attention/sm90/prefill/places.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/hints.cuh"
 #include "ptx/tma.cuh"
