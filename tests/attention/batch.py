@@ -215,10 +215,6 @@ class Batch:
         result.check(self.expected(causal, **plan, **run))
         return result
 
-    def verify_local(self, causal=True, **local):
-        """Under a window or chunks, with the pages behind them freed."""
-        return self.free_pages_behind(**local).verify(causal, **local)
-
     def load(self, other):
         """Takes another batch's data into this one's memory, as an engine does before a replay."""
         for mine, theirs in zip((self.q, *self.kv), (other.q, *other.kv), strict=True):

@@ -85,6 +85,11 @@ def inside(tensor, before, after, fill):
     return window.copy_(tensor), buffer
 
 
+def verify_local(batch, causal=True, **local):
+    """Under a window or chunks, with the pages behind them freed."""
+    return batch.free_pages_behind(**local).verify(causal, **local)
+
+
 def reach(device, kind):
     """A window or chunk that hides keys, yet leaves enough to split in the batches that do."""
     return sized(device, gpu=3333, cpu=1777) if "split" in kind else 77

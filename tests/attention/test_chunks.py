@@ -2,24 +2,32 @@
 
 import pytest
 
-from attention.cases import both_kernels, both_masks, every_batch, every_kind, make, reach
+from attention.cases import (
+    both_kernels,
+    both_masks,
+    every_batch,
+    every_kind,
+    make,
+    reach,
+    verify_local,
+)
 
 
 @every_batch
 def test_chunks(device, kind, keys):
-    make(device, kind, keys).verify_local(chunk_size=reach(device, kind))
+    verify_local(make(device, kind, keys), chunk_size=reach(device, kind))
 
 
 @both_kernels
 @both_masks
 @pytest.mark.parametrize("chunk_size", [1, 16, 127, 128, 8192])
 def test_sizes(device, kind, causal, chunk_size):
-    make(device, kind).verify_local(causal, chunk_size=chunk_size)
+    verify_local(make(device, kind), causal, chunk_size=chunk_size)
 
 
 @both_kernels
 def test_chunks_with_a_window(device, kind):
-    make(device, kind).verify_local(chunk_size=64, window_left=20)
+    verify_local(make(device, kind), chunk_size=64, window_left=20)
 
 
 @every_kind

@@ -3,34 +3,42 @@
 import pytest
 
 from attention.batch import Batch, captured, raises_fault
-from attention.cases import both_kernels, both_masks, every_batch, every_kind, make, reach
+from attention.cases import (
+    both_kernels,
+    both_masks,
+    every_batch,
+    every_kind,
+    make,
+    reach,
+    verify_local,
+)
 
 
 @every_batch
 def test_window(device, kind, keys):
-    make(device, kind, keys).verify_local(window_left=reach(device, kind))
+    verify_local(make(device, kind, keys), window_left=reach(device, kind))
 
 
 @both_kernels
 @pytest.mark.parametrize("window_left", [0, 1, 15, 16, 127, 128, 299, 2**31 - 1, -1])
 def test_sizes_either_side_of_a_page_and_a_tile(device, kind, window_left):
-    make(device, kind).verify_local(window_left=window_left)
+    verify_local(make(device, kind), window_left=window_left)
 
 
 @every_kind
 def test_a_window_without_causality_bounds_only_the_left(device, kind):
-    make(device, kind).verify_local(False, window_left=reach(device, kind))
+    verify_local(make(device, kind), False, window_left=reach(device, kind))
 
 
 @pytest.mark.parametrize("page_size", [5, 8, 24, 256])
 def test_page_sizes(device, page_size):
-    make(device, "mixed", page_size=page_size).verify_local(window_left=40)
+    verify_local(make(device, "mixed", page_size=page_size), window_left=40)
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (7, 1), (64, 8), (34, 2)], ids=str)
 def test_head_ratios(device, heads):
     batch = Batch(device, [1, 16, 2, 140], [400, 333, 131, 300], heads=heads, dim=64)
-    batch.verify_local(window_left=127)
+    verify_local(batch, window_left=127)
 
 
 @every_kind
