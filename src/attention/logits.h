@@ -39,6 +39,7 @@ struct CustomMask {
   int rows = 0;
   MaskForm form = MaskForm::kNone;
   bool packed = false;
+  uint32_t end = 0;  // The low bits of the address after its last byte.
 };
 
 // One query's row of the custom mask.

@@ -81,6 +81,9 @@ CustomMask view_mask(const Checker& check, const char* name, const Tensor& mask,
     return axis >= 0 ? static_cast<int>(std::min<int64_t>(mask.shape[axis], kIntMax)) : 1;
   };
   const int last = mask.rank - 1;
+  auto end = reinterpret_cast<uintptr_t>(mask.data) + 1;
+  for (int axis = 0; axis <= last; ++axis)
+    end += (mask.shape[axis] - 1) * std::max<int64_t>(mask.strides[axis], 0);
   return {static_cast<const uint8_t*>(mask.data),
           step(last - 2),
           step(last - 1),
@@ -88,7 +91,8 @@ CustomMask view_mask(const Checker& check, const char* name, const Tensor& mask,
           count(last - 2),
           count(last - 1),
           form,
-          packed};
+          packed,
+          static_cast<uint32_t>(end)};
 }
 
 CustomMask check_custom_mask(const Checker& check, const Needs& needs, const AttentionArgs& args) {

@@ -16,8 +16,19 @@ class MaskEntries {
     lead_ = mask.packed ? 8 * lead + (first & 7) : lead;
     const int end = count > 0 ? lead_ + count : 0;
     const int bytes = mask.packed ? (end + 7) >> 3 : end;
+    // The mask's last word may be only partly there.
+    const uint32_t room = mask.end - static_cast<uint32_t>(reinterpret_cast<uintptr_t>(words));
+    const int whole = room < round_up<uint32_t>(bytes, 4) ? bytes & ~3 : bytes;
+    uint32_t last = 0;
+    if (__any_sync(~0U, whole < bytes)) [[unlikely]] {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = 4 * i < bytes ? words[i] : 0;
+      for (int i = 0; i < 3; ++i) {
+        if (whole + i < bytes)
+          last |= uint32_t{reinterpret_cast<const uint8_t*>(words)[whole + i]} << 8 * i;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words_[i] = 4 * i < whole ? words[i] : last;
     // For the next tile.
     if (count > 0) ptx::prefetch_l2(address - (mask.packed ? kPrefillKeys / 8 : kPrefillKeys));
   }
