@@ -1,9 +1,8 @@
 // Prefill on Hopper, where the tensor cores are the limit. One persistent block for each SM.
 //
-// Warps:     0 draws items (schedule.cuh). 1 loads keys and queries, and 2 values
-//            (load.cuh). 3 fills padding rows and stores (prefill_store.cuh). With an FP8
-//            cache, the next four widen tiles (widen.cuh). The rest multiply
-//            (math.cuh).
+// Warps:     0 draws items (schedule.cuh). 1 loads keys and queries, and 2 values (load.cuh).
+//            3 fills padding rows and stores (store.cuh). With an FP8 cache, the next four widen
+//            tiles (widen.cuh). The rest multiply (math.cuh).
 // Layout:    a tile is a row of panels, each 128 bytes wide and under the 128-byte swizzle.
 // Invariant: keys past an item's end, and pages before its begin, are never read. Their rows are
 //            zero and their scores masked. Query rows past its end may hold anything, and are never

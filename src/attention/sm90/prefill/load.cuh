@@ -70,6 +70,7 @@ __device__ void load_side(const PrefillArgs& args, Smem<Cfg>& smem, int side) {
       __syncwarp();
     }
     loader.places().report_bad_page(smem.works[ptx::opaque(item) % Smem<Cfg>::kWorks]);
+    smem.work_ring.free_as_thread(item);
   }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();

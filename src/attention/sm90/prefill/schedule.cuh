@@ -68,7 +68,8 @@ __device__ void schedule(const PrefillArgs& args, Smem<Cfg>& smem) {
   int entry = 0;
   for (uint32_t count = 0;;) {
     Work& work = smem.works[count % Smem<Cfg>::kWorks];
-    ptx::Barrier& ready = smem.work_ready[count % Smem<Cfg>::kWorks];
+    ptx::Barrier& ready = smem.work_ring.filled[smem.work_ring.stage(count)];
+    smem.work_ring.wait_freed(count);
     // These loads must not wait for each other.
     const int drawn = leads ? atomicAdd(&header->next_item, 1) : 0;
     const int num_items = header->num_items;

@@ -92,10 +92,10 @@ struct Ring {
   ptx::Barrier freed[kSize];
 
   static __device__ uint32_t stage(uint32_t count) { return count % kSize; }
-  __device__ void init(int fillers, int reading_warps) {
+  __device__ void init(int fillers, int readers) {
     for (int i = 0; i < kSize; ++i) {
       filled[i].init(fillers);
-      freed[i].init(reading_warps);
+      freed[i].init(readers);
     }
   }
   __device__ void wait_filled(uint32_t count) { filled[stage(count)].wait(count / kSize % 2); }
@@ -103,16 +103,18 @@ struct Ring {
   __device__ void sleep_until_freed(uint32_t count) {
     freed[stage(count)].sleep_until(count / kSize % 2 ^ 1);
   }
-  // Each reading warp calls this.
+  // For a ring whose readers are threads, and for one whose readers are warps. racecheck does not
+  // see that one lane's arrival covers the loads of the others, so those must count as threads.
+  __device__ void free_as_thread(uint32_t count) { freed[stage(count)].arrive(); }
   __device__ void free(uint32_t count) {
-    if (threadIdx.x % 32 == 0) freed[stage(count)].arrive();
+    if (threadIdx.x % 32 == 0) free_as_thread(count);
   }
 };
 
 template <class Cfg>
 struct Smem {
   // The scheduler writes item n + 1 after item n - 2 has freed its queries, when the oldest item
-  // still in use is n - 4. So this ring needs no barrier for freeing.
+  // still in use is n - 4. So it never has to wait for room.
   static constexpr int kWorks = 8;
   static constexpr int kOutBytes = Cfg::kStagesOutput ? 2 * Cfg::kRows * Cfg::kDimV : 0;
   static constexpr int kRawTileBytes = Cfg::kFp8 ? Cfg::stored_panels(kKeys) * Cfg::kPanelBytes : 0;
@@ -130,16 +132,17 @@ struct Smem {
   Ring<Cfg::kStages> kv_rings[2];
   Ring<1> raw_rings[2];
   Ring<1> out_ring;
-  ptx::Barrier work_ready[kWorks];
+  Ring<kWorks> work_ring;
   ptx::Barrier work_wanted;
 
   __device__ void init(const PrefillArgs& args) {
     const int loaders = args.gathers() ? 32 : 1;
     q_ring.init(1, Cfg::kMathWarps);
     for (auto& ring : kv_rings) ring.init(Cfg::kFp8 ? 4 : loaders, Cfg::kMathWarps);
-    for (auto& ring : raw_rings) ring.init(loaders, 4);
+    for (auto& ring : raw_rings) ring.init(loaders, args.gathers() ? 128 : 4);
     out_ring.init(Cfg::kMathWarps, 1);
-    for (ptx::Barrier& barrier : work_ready) barrier.init(1);
+    // All warps but 0 and 3 read the items, and so does the one thread that stores.
+    work_ring.init(1, Cfg::kThreads - 64 + (Cfg::kStagesOutput ? 1 : 0));
     work_wanted.init(1);
   }
 
@@ -156,7 +159,7 @@ struct Smem {
   }
 
   __device__ const Work& wait_for_work(uint32_t count) {
-    work_ready[count % kWorks].wait(count / kWorks % 2);
+    work_ring.wait_filled(count);
     return works[count % kWorks];
   }
 };

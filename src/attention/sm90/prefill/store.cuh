@@ -133,6 +133,7 @@ __device__ __forceinline__ void store_rows(const RunParams& p, Smem<Cfg>& smem, 
     __syncwarp();
     if (lane == 0) smem.out_ring.filled[0].arrive();
   }
+  smem.work_ring.free_as_thread(item);
 }
 
 // One thread: sends the staged output of every item on its way.
@@ -159,7 +160,8 @@ __device__ void store_tiles(const PrefillArgs& args, Smem<Cfg>& smem) {
       }
       ptx::wait_for_tile_reads();
     }
-    smem.out_ring.freed[0].arrive();
+    smem.out_ring.free_as_thread(item);
+    smem.work_ring.free_as_thread(item);
   }
 }
 

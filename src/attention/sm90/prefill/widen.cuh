@@ -9,7 +9,7 @@ namespace octavo::attention::sm90 {
 // A thread keeps to one chunk of 16 channels. Eight neighbours take that chunk of eight rows, which
 // the swizzle spreads over all banks in both tiles.
 template <class Cfg>
-__device__ __forceinline__ void widen_tile(const gpu::Widener& widener, Smem<Cfg>& smem, int side,
+__device__ __forceinline__ void widen_tile(const PrefillArgs& args, Smem<Cfg>& smem, int side,
                                            uint32_t count) {
   constexpr int kChunks = Cfg::kDim / 16;
   constexpr int kRowsAtOnce = 128 / kChunks;
@@ -41,13 +41,13 @@ __device__ __forceinline__ void widen_tile(const gpu::Widener& widener, Smem<Cfg
   for (int step = 0; step < kSteps; ++step) {
     if (step + kAhead < kSteps) read(step + kAhead);
     using T = typename Cfg::T;
-    low[8 * kRowsAtOnce * step] = widener.eight<T>(raw[step].x, raw[step].y);
-    high[8 * kRowsAtOnce * step] = widener.eight<T>(raw[step].z, raw[step].w);
+    low[8 * kRowsAtOnce * step] = args.widener.eight<T>(raw[step].x, raw[step].y);
+    high[8 * kRowsAtOnce * step] = args.widener.eight<T>(raw[step].z, raw[step].w);
   }
   ptx::fence_async_proxy();
   __syncwarp();
   if (threadIdx.x % 32 == 0) ring.filled[ring.stage(count)].arrive();
-  smem.raw_rings[side].free(count);
+  if (args.gathers() || threadIdx.x % 32 == 0) smem.raw_rings[side].free_as_thread(count);
 }
 
 // Values trail the keys by one tile, which is the order in which their buffers come free.
@@ -57,12 +57,13 @@ __device__ void widen_tiles(const PrefillArgs& args, Smem<Cfg>& smem) {
   for (uint32_t item = 0;; ++item) {
     const int num_tiles = smem.wait_for_work(item).num_tiles;
     if (num_tiles == 0) break;
+    smem.work_ring.free_as_thread(item);
     for (int left = num_tiles; left > 0; --left, ++count) {
-      widen_tile(args.widener, smem, kKeys, count);
-      if (count > 0) widen_tile(args.widener, smem, kValues, count - 1);
+      widen_tile(args, smem, kKeys, count);
+      if (count > 0) widen_tile(args, smem, kValues, count - 1);
     }
   }
-  if (count > 0) widen_tile(args.widener, smem, kValues, count - 1);
+  if (count > 0) widen_tile(args, smem, kValues, count - 1);
 }
 
 }  // namespace octavo::attention::sm90
