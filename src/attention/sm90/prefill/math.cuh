@@ -31,7 +31,13 @@ class MathWarp {
         warp_(warp),
         // The shuffle keeps this in a register: otherwise each step reads a special one for it.
         base_(
-            ptx::Descriptor::at(__shfl_sync(~0U, ptx::smem_address(&smem), 0), Cfg::kPanelBytes)) {}
+            ptx::Descriptor::at(__shfl_sync(~0U, ptx::smem_address(&smem), 0), Cfg::kPanelBytes)) {
+#if __CUDACC_VER_MAJOR__ < 13
+    // This ptxas serialises products whose accumulators start undefined.
+    for (float& score : scores_) score = 0;
+    for (float& value : out_) value = 0;
+#endif
+  }
 
   __device__ __forceinline__ void run() {
     if (group() == Cfg::kGroups - 1) pass_turn();
