@@ -53,9 +53,11 @@ def test_a_mask_at_an_odd_address(device, kind, form):
 
 
 @pytest.mark.parametrize("pack", [torch.as_tensor, packed], ids=["bool", "bits"])
-def test_one_request_in_one_call(device, pack):
-    batch = Batch(device, [10], [20], page_size=None)
-    mask = pack(torch.rand(10, 20, device=device) < 0.5)
+@pytest.mark.parametrize("keys", [21, 30, 35, 44])
+def test_one_request_in_one_call(device, pack, keys):
+    """The mask ends at each place within a word."""
+    batch = Batch(device, [11], [keys], page_size=None)
+    mask = pack(torch.rand(11, keys, device=device) < 0.5)
     results = octavo.attend(batch.q, (batch.keys, batch.values), mask=mask, return_lse=True)
     batch.expected(False, mask=mask).check(*results)
 

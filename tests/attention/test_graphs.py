@@ -128,6 +128,7 @@ def test_a_run_on_a_copied_table_cannot_be_captured():
         attn.run(batch.q, batch.kv)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("count", [7, 3000])
 @pytest.mark.parametrize("place", ["pageable", "pinned", "device"])
 def test_plans_back_to_back_without_waiting(place, count):

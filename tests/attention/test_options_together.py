@@ -120,7 +120,10 @@ def test_the_end_of_the_longest_sequence(device, q_len, local):
 def test_a_mask_with_offsets_beyond_32_bits(device, q_len, pack):
     batch = Batch(device, [q_len] * 2, [100, 90])
     mask = pack(torch.rand(2, q_len, 100, device=device) < 0.5)
-    far = torch.empty_strided(mask.shape, (2**32 + 8, 100, 1), dtype=mask.dtype, device=device)
+    rows = torch.empty_strided(
+        (2, q_len, 100), (2**32 + 8, 100, 1), dtype=mask.dtype, device=device
+    )
+    far = rows.fill_(1)[..., : mask.shape[-1]]
     batch.run(batch.planned(), mask=far.copy_(mask)).check(batch.expected(mask=mask))
 
 
