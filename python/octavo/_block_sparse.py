@@ -312,7 +312,7 @@ class VariableBlockSparseAttention:
             lse_base2=lse_base2,
         )
         for given, own in ((out, own_out), (lse, own_lse)):
-            if given is not None and own is not None and own.data_ptr() != given.data_ptr():
+            if given is not None and own is not None and not _joins(self._as_rows(given)):
                 self._as_rows(given).copy_(own)
         return (out, lse) if return_lse and lse is not None else out
 
@@ -321,10 +321,14 @@ class VariableBlockSparseAttention:
         return torch.unflatten(tensor, 0, (self._kv_heads, self._group)).transpose(1, 2)
 
     def _new_rows(self, result: Tensor) -> Tensor:
-        """Where the kernels write `result`: in place if its first two axes can be joined."""
+        """Where the kernels write `result`: in place if they can."""
         view = self._as_rows(result)
-        joins = len(view) == 1 or view.stride(0) == view.shape[1] * view.stride(1)
-        return view if joins else view.new_empty(view.shape)
+        return view if _joins(view) else view.new_empty(view.shape)
+
+
+def _joins(rows: Tensor) -> bool:
+    """Whether its first two axes can be viewed as one."""
+    return len(rows) == 1 or rows.stride(0) == rows.shape[1] * rows.stride(1)
 
 
 def _refuse_capture(op: str, attention: Attention, what: str) -> None:
