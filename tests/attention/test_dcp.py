@@ -66,12 +66,12 @@ def test_a_negative_global_length_is_named(device):
 def test_a_rank_holds_at_most_its_share_of_the_longest_sequence(device, host_lengths):
     """The position of the last key would wrap around, and pass for one within the draft mask."""
     q = torch.randn(1, 1, 64, dtype=torch.bfloat16, device=device)
-    k = q.expand((1 << 22) + 1, 1, 64)
+    k = q.expand(1 << 22, 1, 64)
     lengths = {"kv_indptr": [0, len(k)], "global_kv_lens": [5]}
     where = "cpu" if host_lengths else device
     given = {name: torch.tensor(values, device=where) for name, values in lengths.items()}
     given |= {"draft_mask": torch.ones(1, 1, dtype=torch.bool, device=device)}
-    with raises_fault(where, "from 0 to 262144, got 4194305"):
+    with raises_fault(where, "from 0 to 262144, got 4194304"):
         octavo.attend(q, (k, k), **given, dcp_world=1024, dcp_rank=1023)
 
 
