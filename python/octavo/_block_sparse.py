@@ -340,7 +340,7 @@ def _refuse_capture(op: str, attention: Attention, what: str) -> None:
 def _check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int | None, ...]) -> None:
     found = as_tensor(op, name, tensor).shape
     if len(found) != len(shape) or any(
-        wanted not in (None, size) for wanted, size in zip(shape, found, strict=True)
+        wanted is not None and wanted != size for wanted, size in zip(shape, found, strict=True)
     ):
         text = ", ".join("*" if size is None else str(size) for size in shape)
         raise ValueError(f"{op}: {name} must have shape [{text}], got {list(found)}")
@@ -348,10 +348,9 @@ def _check_shape(op: str, name: str, tensor: Tensor, shape: tuple[int | None, ..
 
 def _as_pages(op: str, name: str, side: Tensor, page_size: int) -> Tensor:
     _check_shape(op, name, side, (None, None, None))
-    pages, rest = divmod(len(side), page_size)
-    if rest != 0:
+    if len(side) % page_size != 0:
         raise ValueError(f"{op}: {name} must have a multiple of {page_size} keys, got {len(side)}")
-    return torch.unflatten(side, 0, (pages, page_size))
+    return torch.unflatten(side, 0, (len(side) // page_size, page_size))
 
 
 def _offsets(sizes: Tensor) -> Tensor:

@@ -126,6 +126,16 @@ def test_attention(device):
     check(step, batch.q, batch.kv, batch.indices, batch.q.to(E4M3))
 
 
+@pytest.mark.parametrize("qo_heads", [2, 4], ids=["in_place", "copied"])
+def test_variable_blocks(device, rand, qo_heads):
+    sizes = {"num_qo_heads": qo_heads, "num_kv_heads": 2, "head_dim": 64, "max_row_blocks": 2}
+    attn = octavo.VariableBlockSparseAttention(**sizes, device=device)
+    blocks = torch.full((2, 2), 16)
+    attn.plan(torch.ones(2, 2, 2, dtype=torch.bool), blocks, blocks)
+    tensors = rand(qo_heads, 32, 64), rand(2, 32, 64), rand(2, 32, 64)
+    check(lambda *qkv: _twice(attn.run(*qkv, return_lse=True)), *tensors, dynamic=True)
+
+
 def test_mla(device, rand, ints):
     mla = octavo.MLA(num_heads=4, page_size=16, max_requests=2, device=device)
 
