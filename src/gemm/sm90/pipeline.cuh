@@ -86,19 +86,16 @@ struct Control {
   ptx::Barrier freed[kMaxStages];
   ptx::Barrier parts_landed;  // When k is split.
 
-  __device__ Tile peek(uint32_t count) {
-    tile_ready[count % kTiles].wait(count / kTiles % 2);
-    return tiles[count % kTiles];
-  }
-
-  // Every warp but the first takes every tile. The shuffles tell the compiler that it is uniform.
+  // Every warp but the first takes every tile. One lane reads it, and frees its slot once the
+  // shuffles show that no lane still waits. They also tell the compiler that it is uniform.
   __device__ Tile take(uint32_t count) {
-    Tile tile = peek(count);
+    tile_ready[count % kTiles].wait(count / kTiles % 2);
+    Tile tile{};
+    if (threadIdx.x % 32 == 0) tile = tiles[count % kTiles];
     for (int* field :
          {&tile.first_row, &tile.rows, &tile.column, &tile.weight, &tile.batch, &tile.a_batch}) {
       *field = __shfl_sync(~0U, *field, 0);
     }
-    __syncwarp();  // One lane frees the slot for all, and a shuffle does not order their reads.
     if (threadIdx.x % 32 == 0) tile_taken[count % kTiles].arrive();
     return tile;
   }
@@ -132,6 +129,8 @@ class Reader {
     return ring_ + at_.stage * args_.stage_bytes;
   }
   __device__ void advance() { at_.advance(args_.plan.stages); }
+  // One lane speaks for the warp. Every lane has used the stage's scales before the wgmma_wait that
+  // precedes this, and the warp passes that wait together.
   __device__ void free(int stage) const {
     ptx::arrive_in_block_if(static_cast<int>(threadIdx.x % 32) < args_.plan.sharers,
                             freed_ + stage * sizeof(ptx::Barrier));
