@@ -192,6 +192,7 @@ def without_collections():
     gc.enable()
 
 
+@pytest.mark.timed
 @pytest.mark.usefixtures("without_collections")
 @pytest.mark.parametrize("name", LIMITS)
 def test_one_more_than_the_limit(device, name):

@@ -169,6 +169,7 @@ def watchdog():
     faulthandler.cancel_dump_traceback_later()
 
 
+@pytest.mark.timed
 def test_soak(device, watchdog):
     replays = sized(device, gpu=int(os.environ.get("OCTAVO_SOAK_REPLAYS", 4000)), cpu=80)
     steps = min(ROUND, replays // 4)
