@@ -57,6 +57,14 @@ __device__ __forceinline__ void pin(uint32_t (&values)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
+// For a D that would start undefined, which makes ptxas 12.8 serialise the multiplies.
+template <int N>
+__device__ __forceinline__ void define([[maybe_unused]] float (&d)[N]) {
+#if __CUDACC_VER_MAJOR__ < 13
+  for (float& value : d) value = 0;
+#endif
+}
+
 // A whole warpgroup gives up registers, or waits to take more.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {

@@ -35,6 +35,8 @@ class MathWarp {
       const Tile tile = control_.take(count);
       if (tile.rows < 0) return;
       Sums sums;
+      ptx::define(sums[0]);
+      ptx::define(sums[1]);
       with_rounded_rows<kManyRows>(tile.rows, [&]<int kRows>() {
         multiply(first<kRows / 2>(sums[0]), first<kRows / 2>(sums[1]));
       });

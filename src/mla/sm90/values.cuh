@@ -21,6 +21,7 @@ class ValueWarp {
     // One register holds the segment's turn, above the count of its blocks that are left.
     constexpr int kLeftBits = 24;
     static_assert(limits::kMaxSequenceLength / kBlockKeys < 1 << kLeftBits);
+    ptx::define(out_);
     smem_.wait_for_segment({});
     // A first round of empty stages fills the ring, and then come the first queries.
     constexpr uint32_t kNoSegment = 2 * kSegments;
