@@ -27,7 +27,7 @@ class Error : public std::runtime_error {
 /// device-side lengths or indices since the last call, if there was one.
 ///
 /// Without `wait` it costs next to nothing, and sees only faults that have arrived from ops that
-/// keep no state: an Attention object's come from its own next plan.
+/// keep no state: those of an Attention or Mla object come from its own next plan.
 void check(bool wait = true);
 
 }  // namespace octavo

@@ -15,7 +15,7 @@ def check(*, wait: bool = True) -> None:
     names the op and the request.
 
     With `wait=False` it costs next to nothing, and sees only faults that have arrived from ops that
-    keep no state: an `Attention` object's come from its own next plan.
+    keep no state: those of an `Attention` or `MLA` object come from its own next plan.
     """
     lib.check(wait)
 

@@ -5,7 +5,6 @@
 #include <limits>
 #include <string>
 
-#include "core/row_view.h"
 #include "octavo/limits.h"
 
 namespace octavo::attention {
@@ -44,7 +43,7 @@ void check_multiplier(const Checker& check, const char* name, float value) {
     check.fail(name, "be positive and finite", std::to_string(value));
   }
   constexpr float kLeast = std::numeric_limits<float>::min();
-  if (value < kLeast) check_at_least(check, name, value, kLeast);
+  if (value < kLeast) check.at_least(name, value, kLeast);
 }
 
 void check_scales(const Checker& check, const AttentionArgs& args, RunParams& p) {
@@ -53,10 +52,10 @@ void check_scales(const Checker& check, const AttentionArgs& args, RunParams& p)
   check_multiplier(check, "scale", scale);
   check_multiplier(check, "k_scale", args.k_scale.value);
   check_multiplier(check, "scale * k_scale", scale * args.k_scale.value);
-  check_finite(check, "v_scale", args.v_scale.value);
+  check.finite("v_scale", args.v_scale.value);
   p.scale_log2 = scale * args.k_scale.value * kLog2E;
   p.out_scale = args.out_scale.value * args.v_scale.value;
-  check_finite(check, "out_scale", p.out_scale);
+  check.finite("out_scale", p.out_scale);
 
   const auto values = [&](const char* name, const AttentionScale& given) {
     if (!given.tensor.present()) return HeadValues{};

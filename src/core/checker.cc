@@ -1,6 +1,8 @@
 #include "core/checker.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstdio>
 
 namespace octavo {
 namespace {
@@ -12,6 +14,12 @@ std::string list_text(const int64_t* values, size_t count) {
     text += values[i] == kAny ? "*" : std::to_string(values[i]);
   }
   return text + "]";
+}
+
+std::string number_text(double value) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%g", value);
+  return text.data();
 }
 
 // Runs a failure's code out of line, so that a passing check saves no registers for its strings.
@@ -108,6 +116,20 @@ void Checker::range(const char* name, int64_t value, int64_t low, int64_t high) 
            std::to_string(value));
     });
   }
+}
+
+void Checker::finite(const char* name, double value) const {
+  if (!std::isfinite(value)) fail(name, "be finite", number_text(value));
+}
+
+void Checker::at_least(const char* name, double value, double low) const {
+  finite(name, value);
+  if (value < low) fail(name, "be at least " + number_text(low), number_text(value));
+}
+
+void Checker::positive(const char* name, double value) const {
+  finite(name, value);
+  if (value <= 0) fail(name, "be positive", number_text(value));
 }
 
 void Checker::input(const char* name, const Tensor& tensor, std::initializer_list<DType> dtypes,

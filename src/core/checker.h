@@ -45,6 +45,10 @@ class Checker {
   void writable(const char* name, const Tensor& tensor) const;
   // low <= value <= high.
   void range(const char* name, int64_t value, int64_t low, int64_t high) const;
+  void finite(const char* name, double value) const;
+  // These two must be finite as well.
+  void at_least(const char* name, double value, double low) const;
+  void positive(const char* name, double value) const;
 
   // The usual checks of a data tensor: present, on the device, dtype, shape, dense last axis.
   void input(const char* name, const Tensor& tensor, std::initializer_list<DType> dtypes,

@@ -2,20 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 
 #include "octavo/limits.h"
 
 namespace octavo {
-namespace {
-
-std::string number_text(double value) {
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%g", value);
-  return text.data();
-}
-
-}  // namespace
 
 RowShape row_shape(const Checker& check, const char* name, const Tensor& x) {
   check.dtype(name, x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
@@ -80,7 +70,7 @@ RowView view_weights(const Checker& check, const char* name, const Tensor& weigh
 }
 
 ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale, int heads) {
-  check_positive(check, name, scale.value);
+  check.positive(name, scale.value);
   if (!scale.tensor.present()) return {1.0F / scale.value};
   check.on_device(name, scale.tensor);
   check.dtype(name, scale.tensor, {DType::kFloat32});
@@ -96,20 +86,6 @@ ScaleView view_scale(const Checker& check, const char* name, const QuantScale& s
     check.fail(name, "have a stride below 2^31", std::to_string(tensor.strides[0]));
   }
   return {1.0F / scale.value, static_cast<int>(tensor.strides[0]), data};
-}
-
-void check_finite(const Checker& check, const char* name, double value) {
-  if (!std::isfinite(value)) check.fail(name, "be finite", number_text(value));
-}
-
-void check_at_least(const Checker& check, const char* name, double value, double low) {
-  check_finite(check, name, value);
-  if (value < low) check.fail(name, "be at least " + number_text(low), number_text(value));
-}
-
-void check_positive(const Checker& check, const char* name, double value) {
-  check_finite(check, name, value);
-  if (value <= 0) check.fail(name, "be positive", number_text(value));
 }
 
 bool rows_aligned(const RowView& view, int elements) {

@@ -73,11 +73,6 @@ RowView view_weights(const Checker& check, const char* name, const Tensor& weigh
 ScaleView view_scale(const Checker& check, const char* name, const QuantScale& scale,
                      int heads = 1);
 
-// Checks that `value` is finite, and no less than `low`.
-void check_at_least(const Checker& check, const char* name, double value, double low);
-void check_finite(const Checker& check, const char* name, double value);
-void check_positive(const Checker& check, const char* name, double value);
-
 // Whether each row starts on a boundary of `elements` elements, a power of two, or of 16 bytes.
 bool rows_aligned(const RowView& view, int elements);
 

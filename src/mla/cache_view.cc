@@ -3,7 +3,6 @@
 #include <limits>
 #include <string>
 
-#include "core/row_view.h"
 #include "octavo/limits.h"
 
 namespace octavo::mla {
@@ -91,7 +90,7 @@ Cache view_cache(const Checker& check, const MlaCache& given, DType dtype) {
   } else {
     view_parts(check, given, latent, dtype, cache);
   }
-  check_positive(check, "k_rope_scale", given.rope_scale);
+  check.positive("k_rope_scale", given.rope_scale);
   if (given.rope_scale != 1 && element_bytes(cache.rotary_dtype) != 1) {
     check.fail("k_rope_scale", "be 1 unless the rotary cache is FP8",
                std::to_string(given.rope_scale));

@@ -105,7 +105,7 @@ const float* on_device(const Checker& check, const char* name, const Tensor& sca
 void check_scales(const Checker& check, const MlaArgs& args, RunParams& p) {
   const QuantScale& stored = args.cache.scale;
   const float* stored_factor = view_scale(check, "kv_scale", stored).on_device;
-  check_positive(check, "scale", args.scale.value);
+  check.positive("scale", args.scale.value);
   p.logit_scale = {args.scale.value * stored.value * kLog2E,
                    on_device(check, "scale", args.scale.tensor), stored_factor};
   if (!std::isnormal(p.logit_scale.value)) {
@@ -113,7 +113,7 @@ void check_scales(const Checker& check, const MlaArgs& args, RunParams& p) {
   }
   p.out_scale = {args.out_scale.value * stored.value,
                  on_device(check, "out_scale", args.out_scale.tensor), stored_factor};
-  check_finite(check, "out_scale", p.out_scale.value);
+  check.finite("out_scale", p.out_scale.value);
   p.lse_scale = args.lse_base2 ? 1.0F : kLn2;
 }
 

@@ -26,7 +26,7 @@ void route(const RouteArgs& args, Stream stream) {
   check.output("expert_ids", args.expert_ids, {DType::kInt32, DType::kInt64}, {tokens, top_k});
   check.output("expert_weights", args.expert_weights, gemm::kFloatTypes, {tokens, top_k});
   if (args.bias.present()) check.input("bias", args.bias, gemm::kFloatTypes, {experts});
-  check_finite(check, "scale", args.scale);
+  check.finite("scale", args.scale);
 
   const routing::Params params{
       view_rows(check, "logits", args.logits),

@@ -28,8 +28,8 @@ void normalise(const char* op, bool centred, const NormArgs& args, Stream stream
   params.weight = view_weights(check, "weight", args.weight, args.x.dtype, params.shape.width);
   if (args.bias.present()) check.dtype("bias", args.bias, {args.weight.dtype});
   params.bias = view_weights(check, "bias", args.bias, args.x.dtype, params.shape.width);
-  check_at_least(check, "eps", args.eps, 0);
-  check_finite(check, "weight_offset", args.weight_offset);
+  check.at_least("eps", args.eps, 0);
+  check.finite("weight_offset", args.weight_offset);
 
   if (params.shape.empty()) return;
   params.per_column = 1.0F / static_cast<float>(params.shape.width);

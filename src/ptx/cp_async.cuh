@@ -3,8 +3,6 @@
 
 #include <cstdint>
 
-#include "ptx/barrier.cuh"
-
 namespace octavo::ptx {
 
 // Sixteen bytes, past L1. Writes zeros, and reads nothing, unless `valid`.
@@ -63,12 +61,6 @@ __device__ __forceinline__ void wait_for_copies() {
 // include this arrival.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Keeps the barrier's current phase from ending until this thread's copies so far have landed. It
-// is no arrival, and must come before the last one.
-__device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier.address()) : "memory");
 }
 
 }  // namespace octavo::ptx

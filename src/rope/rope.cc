@@ -51,8 +51,8 @@ class Call {
     keys.norm = view_weights(check_, "k_norm", args.k_norm, q.dtype, p_.head_dim);
     queries.scale = view_scale(check_, "q_scale", args.q_scale, queries.heads);
     keys.scale = view_scale(check_, "k_scale", args.k_scale, keys.heads);
-    check_at_least(check_, "eps", args.eps, 0);
-    check_finite(check_, "weight_offset", args.weight_offset);
+    check_.at_least("eps", args.eps, 0);
+    check_.finite("weight_offset", args.weight_offset);
     p_.eps = args.eps;
     p_.weight_offset = args.weight_offset;
     p_.num_rows = check_.row_count("num_rows", args.num_rows);
@@ -150,16 +150,16 @@ class Call {
 
   void read_frequencies(const Rotary& rotary) {
     const double theta = rotary.theta.value_or(0);
-    check_positive(check_, "theta", theta);
-    check_positive(check_, "scale", rotary.scale);
+    check_.positive("theta", theta);
+    check_.positive("scale", rotary.scale);
     rotary::Frequencies& frequencies = p_.frequencies;
     frequencies.ratio = std::pow(theta, -2.0 / std::max(p_.rotary_dim, 2));
     frequencies.inverse_scale = 1 / rotary.scale;
     if (!rotary.llama3) return;
     const auto [low, high, context] = *rotary.llama3;
-    check_positive(check_, "low_freq_factor", low);
-    check_at_least(check_, "high_freq_factor", high, low);
-    check_positive(check_, "original_context", context);
+    check_.positive("low_freq_factor", low);
+    check_.at_least("high_freq_factor", high, low);
+    check_.positive("original_context", context);
     // Equal factors, as in Llama 4, make the blend a step.
     const double band = std::max(high - low, low * 1e-12);
     frequencies.share_slope = context / band;

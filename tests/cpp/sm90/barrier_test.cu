@@ -79,27 +79,5 @@ TEST_F(Barriers, NamedBarriersPassATurn) {
   EXPECT_EQ(order.read(), (std::vector<int>{0, 1, 0, 1, 0, 1}));
 }
 
-// The barrier expects one arrival, and still waits for the copies of all lanes.
-__global__ void hold_kernel(const uint4* in, uint4* out) {
-  __shared__ uint4 smem[32];
-  __shared__ ptx::Barrier landed;
-  smem[threadIdx.x] = {};
-  if (threadIdx.x == 0) landed.init(1);
-  __syncwarp();
-  ptx::copy_async(ptx::smem_address(smem + threadIdx.x), in + threadIdx.x, true);
-  ptx::hold_for_copies(landed);
-  __syncwarp();
-  if (threadIdx.x == 0) landed.arrive();
-  landed.wait(0);
-  out[threadIdx.x ^ 31] = smem[threadIdx.x ^ 31];
-}
-
-TEST_F(Barriers, HoldDelaysThePhase) {
-  const DeviceArray<uint16_t> in(numbered(256));
-  const DeviceArray<uint16_t> out(256);
-  hold_kernel<<<1, 32>>>(reinterpret_cast<uint4*>(in.data()), reinterpret_cast<uint4*>(out.data()));
-  EXPECT_EQ(out.read(), numbered(256));
-}
-
 }  // namespace
 }  // namespace octavo::testing

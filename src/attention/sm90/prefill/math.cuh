@@ -32,11 +32,8 @@ class MathWarp {
         // The shuffle keeps this in a register: otherwise each step reads a special one for it.
         base_(
             ptx::Descriptor::at(__shfl_sync(~0U, ptx::smem_address(&smem), 0), Cfg::kPanelBytes)) {
-#if __CUDACC_VER_MAJOR__ < 13
-    // This ptxas serialises products whose accumulators start undefined.
-    for (float& score : scores_) score = 0;
-    for (float& value : out_) value = 0;
-#endif
+    ptx::define(scores_);
+    ptx::define(out_);
   }
 
   __device__ __forceinline__ void run() {
