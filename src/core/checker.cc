@@ -16,12 +16,6 @@ std::string list_text(const int64_t* values, size_t count) {
   return text + "]";
 }
 
-std::string number_text(double value) {
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%g", value);
-  return text.data();
-}
-
 // Runs a failure's code out of line, so that a passing check saves no registers for its strings.
 template <class Failure>
 [[gnu::cold, gnu::noinline]] void out_of_line(Failure failure) {
@@ -29,6 +23,12 @@ template <class Failure>
 }
 
 }  // namespace
+
+std::string number_text(double value) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%g", value);
+  return text.data();
+}
 
 std::string shape_text(const Tensor& tensor) {
   return tensor.present() ? list_text(tensor.shape.data(), tensor.rank) : "none";

@@ -19,6 +19,7 @@ inline int64_t byte_stride(const Tensor& tensor, int axis) {
   return tensor.shape[axis] > 1 ? tensor.strides[axis] * element_bytes(tensor.dtype) : 0;
 }
 
+std::string number_text(double value);
 std::string shape_text(const Tensor& tensor);
 std::string device_text(Device device);
 

@@ -1,6 +1,5 @@
 #include "octavo/sampling.h"
 
-#include <sstream>
 #include <string>
 
 #include "octavo/limits.h"
@@ -11,12 +10,6 @@ namespace octavo {
 namespace {
 
 using namespace sampling;  // NOLINT(google-build-using-namespace)
-
-std::string number_text(float value) {
-  std::ostringstream text;
-  text << value;
-  return text.str();
-}
 
 // The step from one row's value to the next: 0 if all share one.
 int64_t per_row_stride(const Checker& check, const char* name, const Tensor& tensor, int64_t rows) {
