@@ -6,6 +6,9 @@
 #include "mla/sm90/meeting.cuh"
 #include "mla/sm90/store.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/fragment.cuh"
+#include "ptx/math.cuh"
+#include "ptx/shared.cuh"
 
 namespace octavo::mla::sm90 {
 
