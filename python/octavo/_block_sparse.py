@@ -333,7 +333,9 @@ def _joins(rows: Tensor) -> bool:
 
 def _refuse_capture(op: str, attention: Attention, what: str) -> None:
     """Such a plan makes a tensor that the next one frees, and a graph would go on reading it."""
-    if attention.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if attention.device.type != "cuda" or torch.compiler.is_compiling():
+        return
+    if torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{op}: {what} must run outside graph capture, got a capturing stream")
 
 
