@@ -71,11 +71,13 @@ sanitize: $(call with,test)
 	    --library $(BUILD)/liboctavo_ffi.so --cases 2000 --jobs $$(nproc) $(ARGS) || exit; done
 
 # Without torch's cache of memory, each buffer of a property test has bounds of its own.
+# initcheck does not see the TMA stores of cuBLAS, whose results the example's kernels read.
 sanitize-gpu: build $(call with,test) $(call with,sanitizer)
 	export $(with_nvidia_tools); for tool in $(TOOLS); do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 .ci/compute-sanitizer $$tool \
 	    $(python) tests/fuzz --device cuda --bare --cases $(CASES) --jobs 4 --hang 600 && \
 	  .ci/compute-sanitizer $$tool $(python) -m pytest -m 'gpu and not timed' -n 4 \
+	    $$([ $$tool != initcheck ] || echo --deselect tests/examples) \
 	    $(or $(ARGS),--ignore tests/fuzz) || exit; done
 
 check-copies: build $(call with,disassembler)

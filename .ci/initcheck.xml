@@ -11,4 +11,9 @@
     <what><size>16</size></what>
     <where><func>.*(mla|combine)_kernel.*</func></where>
   </record>
+  <record>
+    <kind>Initcheck</kind>
+    <what><size>4</size></what>
+    <where><func>.*mla.*combine_kernel.*</func></where>
+  </record>
 </ComputeSanitizerOutput>

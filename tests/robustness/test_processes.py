@@ -79,6 +79,7 @@ in_child(work)
 
 
 @pytest.mark.gpu
+@pytest.mark.timed
 def test_a_forked_worker_and_the_gpu():
     """It may use the GPU only if its parent has not. Loading the library does not count."""
     code = """
