@@ -165,6 +165,8 @@ def settle(case, requests, rows):
     if requests is None:
         case.expect_fault(must=rows > 0, may=True)
         raise Ended
+    if requests.overruns and case.outcome == "fault":
+        raise Ended
     case.expect_fault(must=False, may=bool(requests.with_bad_pages))
 
 

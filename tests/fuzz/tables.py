@@ -21,12 +21,16 @@ def rises(indptr, most):
 
 @dataclass
 class Requests:
-    """`slots` has each key's place in the flattened pool, or -1 if its page id is bad."""
+    """`slots` has each key's place in the flattened pool, or -1 if its page id is bad.
+
+    With `overruns`, ragged keys go on beyond the pool, but perhaps no query sees those.
+    """
 
     q_lens: list
     kv_lens: list
     slots: torch.Tensor
     with_bad_pages: list
+    overruns: bool
 
 
 def read_requests(indices, rows, pool_size, page_size):
@@ -40,8 +44,9 @@ def read_requests(indices, rows, pool_size, page_size):
         return None
     if indptr is not None and not rises(indptr, 2**31 - 1 if table is None else len(table)):
         return None
-    kv_lens, slots, with_bad_pages = [], [np.zeros(0, np.int64)], []
-    for request in range(len(qo_indptr) - 1):
+    q_lens = [end - begin for begin, end in pairwise(qo_indptr)]
+    kv_lens, slots, with_bad_pages, overruns = [], [np.zeros(0, np.int64)], [], False
+    for request, q_len in enumerate(q_lens):
         if indptr is None:
             ids = table[request]
         else:
@@ -55,16 +60,20 @@ def read_requests(indices, rows, pool_size, page_size):
             if not 0 <= last[request] <= size:
                 return None
             length = room - size + last[request]
-        if not 0 <= length <= room or (table is None and length and ids[length - 1] >= pool_size):
+        if not 0 <= length <= min(room, LONGEST):
             return None
+        if table is None and length and ids[length - 1] >= pool_size:
+            if q_len > 0 and "global_kv_lens" not in given:
+                return None  # The last query sees the last key.
+            overruns, length = True, min(length, pool_size + 4096)  # A reference must hold them.
         places = np.arange(length)
         pages = np.array(ids[: -(-length // size)], np.int64)[places // size]
         is_bad = (pages < 0) | (pages >= pool_size)
         slots.append(np.where(is_bad, -1, pages * ~is_bad * size + places % size))
         kv_lens.append(length)
         with_bad_pages += [request] * bool(is_bad.any())
-    q_lens = [end - begin for begin, end in pairwise(qo_indptr)]
-    return Requests(q_lens, kv_lens, torch.from_numpy(np.concatenate(slots)), with_bad_pages)
+    slots = torch.from_numpy(np.concatenate(slots))
+    return Requests(q_lens, kv_lens, slots, with_bad_pages, overruns)
 
 
 def gather(pool, slots, filler):
