@@ -228,13 +228,17 @@ def _dense_attention(q, k, v, visible, distance, rule, u):
       independent, with a deviation under u p |v| / 2 each, so 4 u sqrt(sum p^2 v^2) is eight
       deviations of their sum. Unlike a fixed tolerance it shrinks as the output does, with length.
     - Logits, exponentials and sums are float32. A logit is off by a few 2^-24 of the largest, which
-      is a relative error in its weight and an absolute one in the LSE.
+      is a relative error in its weight and an absolute one in the LSE. If all of a row's logits
+      happen to be small, their partial sums were not, so a typical logit stands in for the largest.
     - On a GPU, a capped logit has the relative error of the tanh instruction, 2^-11.
     """
     q = q.double().unflatten(2, (k.shape[2], -1))
     k, v = k.double(), v.double()
     logits = torch.einsum("bqhgd,bkhd->bhqgk", q, k) * rule.scale
-    size = 1 + logits.abs().amax(-1) if k.shape[1] > 0 else 1 + logits.sum(-1)
+    size = 1 + logits.sum(-1)
+    if k.shape[1] > 0:
+        squares = torch.einsum("bqhgd,bhd->bhqg", q * q, k.square().mean(1))
+        size = 1 + logits.abs().amax(-1).fmax(squares.sqrt() * rule.scale[..., 0].abs())
     if rule.cap:
         logits = rule.cap * (logits / rule.cap).tanh()
     tanh_error = rule.tanh_error * logits.abs() if rule.cap and rule.tanh_error else None

@@ -32,7 +32,8 @@ def attend(q, keys, hidden, *, scale, sinks=None, key_error=0.0, dtype=None):
     q, keys = q.double(), keys.double()
     values = keys[:, :LATENT]
     logits = q @ keys.T * scale
-    size = 1 + torch.nn.functional.pad(logits.abs(), (0, 1)).amax(-1)
+    typical = (q.square() @ keys.square().mean(0)).sqrt() * abs(scale)
+    size = 1 + torch.nn.functional.pad(logits.abs(), (0, 1)).amax(-1).fmax(typical)
     logits.masked_fill_(hidden[:, None], -math.inf)
     lse = logits.logsumexp(-1)
     if sinks is not None:
