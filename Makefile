@@ -70,14 +70,16 @@ sanitize: $(call with,test)
 	  OCTAVO_SIMD=$$target OMP_NUM_THREADS=1 $(under_asan) $(python) tests/fuzz --bare \
 	    --library $(BUILD)/liboctavo_ffi.so --cases 2000 --jobs $$(nproc) $(ARGS) || exit; done
 
+# initcheck does not see the TMA stores of cuBLAS, whose results Octavo reads in these tests.
+after_cublas = tests/examples tests/mla/test_deepseek.py
+
 # Without torch's cache of memory, each buffer of a property test has bounds of its own.
-# initcheck does not see the TMA stores of cuBLAS, whose results the example's kernels read.
 sanitize-gpu: build $(call with,test) $(call with,sanitizer)
 	export $(with_nvidia_tools); for tool in $(TOOLS); do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 .ci/compute-sanitizer $$tool \
 	    $(python) tests/fuzz --device cuda --bare --cases $(CASES) --jobs 4 --hang 600 && \
 	  .ci/compute-sanitizer $$tool $(python) -m pytest -m 'gpu and not timed' -n 4 \
-	    $$([ $$tool != initcheck ] || echo --deselect tests/examples) \
+	    $$([ $$tool != initcheck ] || echo $(after_cublas:%=--deselect %)) \
 	    $(or $(ARGS),--ignore tests/fuzz) || exit; done
 
 check-copies: build $(call with,disassembler)
