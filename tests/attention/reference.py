@@ -235,8 +235,9 @@ def _dense_attention(q, k, v, visible, distance, rule, u):
     q = q.double().unflatten(2, (k.shape[2], -1))
     k, v = k.double(), v.double()
     logits = torch.einsum("bqhgd,bkhd->bhqgk", q, k) * rule.scale
-    size = 1 + logits.sum(-1)
-    if k.shape[1] > 0:
+    if k.shape[1] == 0:
+        size = logits.new_ones(logits.shape[:-1])
+    else:
         squares = torch.einsum("bqhgd,bhd->bhqg", q * q, k.square().mean(1))
         size = 1 + logits.abs().amax(-1).fmax(squares.sqrt() * rule.scale[..., 0].abs())
     if rule.cap:
