@@ -40,7 +40,7 @@ HeadValues head_values(const Checker& check, const char* name, const Tensor& ten
 // Kernels take the maximum before scaling, and mask with -inf: both need a positive scale.
 void check_multiplier(const Checker& check, const char* name, float value) {
   if (!std::isfinite(value * kLog2E) || value <= 0) {
-    check.fail(name, "be positive and finite", std::to_string(value));
+    check.fail(name, "be positive and finite", number_text(value));
   }
   constexpr float kLeast = std::numeric_limits<float>::min();
   if (value < kLeast) check.at_least(name, value, kLeast);

@@ -93,7 +93,7 @@ Cache view_cache(const Checker& check, const MlaCache& given, DType dtype) {
   check.positive("k_rope_scale", given.rope_scale);
   if (given.rope_scale != 1 && element_bytes(cache.rotary_dtype) != 1) {
     check.fail("k_rope_scale", "be 1 unless the rotary cache is FP8",
-               std::to_string(given.rope_scale));
+               number_text(given.rope_scale));
   }
   cache.rotary_scale = given.rope_scale;
   return cache;

@@ -109,7 +109,7 @@ void check_scales(const Checker& check, const MlaArgs& args, RunParams& p) {
   p.logit_scale = {args.scale.value * stored.value * kLog2E,
                    on_device(check, "scale", args.scale.tensor), stored_factor};
   if (!std::isnormal(p.logit_scale.value)) {
-    check.fail("scale times kv_scale", "be a normal float32", std::to_string(p.logit_scale.value));
+    check.fail("scale times kv_scale", "be a normal float32", number_text(p.logit_scale.value));
   }
   p.out_scale = {args.out_scale.value * stored.value,
                  on_device(check, "out_scale", args.out_scale.tensor), stored_factor};
