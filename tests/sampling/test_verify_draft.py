@@ -63,9 +63,21 @@ def test_certain_outcomes(device, dtype, vocabulary, lead):
 
 @pytest.mark.parametrize("vocabulary", [8, 70_000])
 def test_without_a_residual_the_target_serves(device, vocabulary):
-    probs = one_hot([[7, 7]], vocabulary, device)
-    out = octavo.verify_draft(probs[:, :1], torch.tensor([[2]], device=device), probs)
-    assert out.tolist() == [[7, -1]]
+    last = vocabulary - 1
+    probs = one_hot([[3, 3], [last, last]], vocabulary, device)
+    out = octavo.verify_draft(probs[:, :1], torch.tensor([[2], [2]], device=device), probs)
+    assert out.tolist() == [[3, -1], [last, -1]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [8, 70_000])
+def test_without_a_residual_the_draw_is_that_of_an_empty_draft(device, dtype, vocabulary):
+    logits = torch.randn(4, 1, vocabulary).index_fill(2, torch.tensor(2), -torch.inf)
+    probs = logits.softmax(2).to(device, dtype)
+    tokens = torch.full((4, 1), 2, device=device)
+    out = octavo.verify_draft(probs, tokens, probs.expand(-1, 2, -1), seed=9)
+    wanted = octavo.verify_draft(probs[:, :0], tokens[:, :0], probs, seed=9)
+    assert out.tolist() == [[token, -1] for (token,) in wanted.tolist()]
 
 
 @pytest.mark.parametrize("steps", [0, 31, 32, 70])

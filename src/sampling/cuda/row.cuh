@@ -50,13 +50,14 @@ class Row {
   }
 
   // The first pass, by every block of the cluster. Returns whether this block is in the crew,
-  // and so may use the row. `full_crew` asks for the whole cluster.
+  // and so may use the row. `full_crew` asks for the whole cluster. With `alone`, block 0 makes the
+  // pass by itself.
   __device__ __forceinline__ bool scan(const Source& scores, const Filters& options,
-                                       bool with_masses, bool full_crew) {
-    const bool shared = Cluster::size() > 1;
+                                       bool with_masses, bool full_crew, bool alone = false) {
+    const bool shared = !alone && Cluster::size() > 1;
     if (shared) Cluster::announce();
     RowSmem& smem = row_smem();
-    const Slice own = slice(scores.length);
+    const Slice own = alone ? Slice{0, Groups(scores.length).count} : slice(scores.length);
     if (thread_id() == 0) {
       source() = scores;
       smem.crew_size = full_crew ? Cluster::size() : 1;

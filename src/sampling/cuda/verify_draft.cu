@@ -75,22 +75,17 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   const Filters plain = plain_probabilities();
-  int token = 0;
+  Row<Residual<T>> row;
   // If the target has nothing over the draft, which rounding allows, the target itself serves.
-  for (bool again = true; again; rejected = false) {
+  // That is rare, so the other blocks do not stay for it.
+  for (bool alone = false;; alone = true, rejected = false) {
     const Residual<T> scores{target_row<T>(p, request, accepted),
                              rejected ? draft_row<T>(p, request, accepted) : nullptr, p.vocabulary};
-    Row<Residual<T>> row;
-    row.scan(scores, plain, true, false);
-    if (leads) token = draw_last_token(row, random);
-    if (!rejected) break;
-    if (leads && thread_id() < Cluster::size()) {
-      Cluster::in_block(row_smem().kept, thread_id()).best = row.best();
-    }
-    Cluster::sync();
-    again = is_empty(plain, row_smem().kept.best);
+    if (!row.scan(scores, plain, true, false, alone)) return;
+    if (!rejected || !is_empty(plain, row.best())) break;
+    __syncthreads();
   }
-  if (!leads) return;
+  const int token = draw_last_token(row, random);
   for (int step = thread_id(); step <= p.num_steps; step += kThreads) {
     write_draft_step(p, request, step, accepted, token);
   }
