@@ -78,7 +78,8 @@ sanitize-gpu: build $(call with,test) $(call with,sanitizer)
 	export $(with_nvidia_tools); for tool in $(TOOLS); do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 .ci/compute-sanitizer $$tool \
 	    $(python) tests/fuzz --device cuda --bare --cases $(CASES) --jobs 4 --hang 600 && \
-	  .ci/compute-sanitizer $$tool $(python) -m pytest -m 'gpu and not timed' -n 4 \
+	  .ci/compute-sanitizer $$tool $(python) -m pytest -n 4 \
+	    -m "gpu and not timed $$([ $$tool != racecheck ] || echo and not repetitive)" \
 	    $$([ $$tool != initcheck ] || echo $(after_cublas:%=--deselect %)) \
 	    $(or $(ARGS),--ignore tests/fuzz) || exit; done
 

@@ -188,6 +188,7 @@ def test_a_fall_in_qo_indptr_leaves_earlier_requests_their_rows():
 
 
 @pytest.mark.gpu
+@pytest.mark.repetitive
 def test_faults_keep_coming_when_the_host_takes_them_during_a_run():
     batch = Batch("cuda", [1] * 64, [2000] * 64)
     batch.indices["page_table"].fill_(-1)

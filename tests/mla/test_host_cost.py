@@ -16,6 +16,7 @@ from octavo._bench.row import WrongAnswer
 CPU = torch.device("cpu")
 
 
+@pytest.mark.repetitive
 def test_changing_arguments_leave_no_python_object_behind(device):
     batch = Batch(device, [1] * 7, [1] * 7, heads=1, width=50)
     workspace = dirty_bytes(1 << 20, device)

@@ -166,6 +166,7 @@ def test_the_check_catches_a_small_flaw(device, flaw):
         batch.check(flawed.get(flaw, call))
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize(
     "shape", [Shape([1] * 3, [99] * 3), Shape([70] * 2, [70] * 2, 8, 2, 64, None)]
 )

@@ -35,6 +35,20 @@ FILTERS = [
     {"top_k": 30, "top_p": 0.93, "min_p": 0.2, "temperature": 1.5},
     {"top_p": 0.71, "min_p": 0.01},
 ]
+LONG_ROWS = [
+    (50257, torch.float16, "normal"),
+    (128256, torch.float32, "normal"),
+    (151936, torch.bfloat16, "normal"),
+    (70001, torch.float32, "rising"),
+    (66000, torch.bfloat16, "flat"),
+    (2**20 + 3, torch.float32, "tied"),
+]
+LONG_ROW_FILTERS = [
+    {},
+    {"top_p": 0.9},
+    {"top_k": 50, "top_p": 0.9},
+    {"top_k": 9000, "temperature": 4.0},
+]
 
 
 def draw_many(row, count, device, **options):
@@ -43,6 +57,29 @@ def draw_many(row, count, device, **options):
     return tokens
 
 
+def expect_kept(row, device, **options):
+    """For inputs of the frequency tests, with few enough draws for racecheck."""
+    tokens = draw_many(row, 2, device, **options).cpu()
+    assert tokens.min() >= 0 and surely_and_maybe_kept(row, **options)[1][tokens].all(), options
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_draws_are_kept_tokens(device, kind):
+    row = make_logits(kind, 1000)
+    for options in FILTERS:
+        expect_kept(row, device, **options)
+        if "temperature" not in options:
+            expect_kept(row.softmax(0), device, from_probs=True, **options)
+
+
+@pytest.mark.parametrize(("length", "dtype", "kind"), LONG_ROWS)
+def test_draws_from_long_rows_are_kept_tokens(device, length, dtype, kind):
+    row = make_logits(kind, length, dtype)
+    for options in LONG_ROW_FILTERS:
+        expect_kept(row, device, **options)
+
+
+@pytest.mark.repetitive
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_frequencies(device, kind, options):
@@ -51,22 +88,9 @@ def test_frequencies(device, kind, options):
     expect_frequencies(draw_many(row, count, device, **options), row_probs(row, **options))
 
 
-@pytest.mark.parametrize(
-    ("length", "dtype", "kind"),
-    [
-        (50257, torch.float16, "normal"),
-        (128256, torch.float32, "normal"),
-        (151936, torch.bfloat16, "normal"),
-        (70001, torch.float32, "rising"),
-        (66000, torch.bfloat16, "flat"),
-        (2**20 + 3, torch.float32, "tied"),
-    ],
-)
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.9}, {"top_k": 9000, "temperature": 4.0}],
-    ids=str,
-)
+@pytest.mark.repetitive
+@pytest.mark.parametrize(("length", "dtype", "kind"), LONG_ROWS)
+@pytest.mark.parametrize("options", LONG_ROW_FILTERS, ids=str)
 def test_frequencies_in_long_rows(device, length, dtype, kind, options):
     row = make_logits(kind, length, dtype)
     count = 2 * 10**9 // length if device.type == "cuda" else 4 * 10**7 // length
@@ -77,6 +101,7 @@ def test_frequencies_in_long_rows(device, length, dtype, kind, options):
     expect_frequencies(tokens[surely[tokens]], probs / probs.sum())
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("options", [f for f in FILTERS if "temperature" not in f], ids=str)
 def test_frequencies_from_probabilities(device, dtype, options):
@@ -86,6 +111,7 @@ def test_frequencies_from_probabilities(device, dtype, options):
     expect_frequencies(tokens, row_probs(row, from_probs=True, **options))
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [

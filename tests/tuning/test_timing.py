@@ -49,6 +49,7 @@ def layer(tokens, kind):
     return run
 
 
+@pytest.mark.repetitive
 def test_one_call_tunes_its_size_and_the_smaller_ones(tmp_path):
     path, run = tmp_path / "tuning.json", dense(12)
     run()
@@ -67,6 +68,7 @@ def test_one_call_tunes_its_size_and_the_smaller_ones(tmp_path):
     assert entries() == tuned
 
 
+@pytest.mark.repetitive
 def test_a_layer_tunes_both_products():
     with octavo.autotune():
         layer(3, "block")()
@@ -84,6 +86,7 @@ def test_graphs_other_threads_and_skipped_ops_are_not_tuned():
     assert entries() == []
 
 
+@pytest.mark.repetitive
 @pytest.mark.parametrize(
     ("make", "rows", "kind"),
     [
