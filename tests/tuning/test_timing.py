@@ -1,5 +1,6 @@
 """Tuning on a Hopper GPU, and every variant that it may choose."""
 
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -86,8 +87,7 @@ def test_graphs_other_threads_and_skipped_ops_are_not_tuned():
     assert entries() == []
 
 
-@pytest.mark.repetitive
-@pytest.mark.parametrize(
+calls = pytest.mark.parametrize(
     ("make", "rows", "kind"),
     [
         (dense, 300, E4M3),
@@ -95,11 +95,32 @@ def test_graphs_other_threads_and_skipped_ops_are_not_tuned():
         *((layer, tokens, kind) for tokens in (1, 300) for kind in ("bf16", "block", "tensor")),
     ],
 )
-def test_whichever_variant_the_table_names_is_right(make, rows, kind):
-    run = make(rows, kind)
+
+
+def keys_of_all_sizes(make, kind):
+    """Times a single row, and varies the form, groups and rows of its keys."""
     with octavo.autotune():
-        run()
-    (owner, tuned), *_ = _tuning.results().items()
+        make(1, kind)()
+    return {
+        (form, *entry[1:5], 1 << groups, 1 << rows, *entry[7:-1])
+        for entry in entries()
+        for form, groups, rows in itertools.product(range(2), range(3), range(11))
+    }
+
+
+@pytest.mark.repetitive
+@calls
+def test_a_tuned_call_is_right(make, rows, kind):
+    keys = keys_of_all_sizes(make, kind)
+    with octavo.autotune():
+        make(rows, kind)()
+    assert {entry[:-1] for entry in entries()} <= keys
+
+
+@calls
+def test_whichever_variant_the_table_names_is_right(make, rows, kind):
+    keys, run = keys_of_all_sizes(make, kind), make(rows, kind)
+    owner, *_ = _tuning.owners()
     for variant in range(len(_tuning.variants())):
-        _tuning.add(owner, [(*entry[:-1], variant) for entry in tuned])
+        _tuning.add(owner, [(*key, variant) for key in keys])
         run()
