@@ -96,31 +96,29 @@ calls = pytest.mark.parametrize(
     ],
 )
 
-
-def keys_of_all_sizes(make, kind):
-    """Times a single row, and varies the form, groups and rows of its keys."""
-    with octavo.autotune():
-        make(1, kind)()
-    return {
-        (form, *entry[1:5], 1 << groups, 1 << rows, *entry[7:-1])
-        for entry in entries()
-        for form, groups, rows in itertools.product(range(2), range(3), range(11))
-    }
+# Every key that those calls may look up, in the codes of src/gemm/tuning.h.
+KEYS = {
+    (form, operands, output, scales, gated, 1 << groups, 1 << rows, n, k)
+    for gated, n, k in [(0, 392, 1024), (1, 256, 1024), (0, 1024, 256)]
+    for form, operands, output, scales in itertools.product((0, 1), (1, 2), (1, 2), range(3))
+    for groups, rows in itertools.product(range(3), range(11))
+}
 
 
 @pytest.mark.repetitive
 @calls
 def test_a_tuned_call_is_right(make, rows, kind):
-    keys = keys_of_all_sizes(make, kind)
     with octavo.autotune():
         make(rows, kind)()
-    assert {entry[:-1] for entry in entries()} <= keys
+    tuned = {entry[:-1] for entry in entries()}
+    assert tuned
+    assert tuned <= KEYS
 
 
 @calls
 def test_whichever_variant_the_table_names_is_right(make, rows, kind):
-    keys, run = keys_of_all_sizes(make, kind), make(rows, kind)
+    run = make(rows, kind)
     owner, *_ = _tuning.owners()
     for variant in range(len(_tuning.variants())):
-        _tuning.add(owner, [(*key, variant) for key in keys])
+        _tuning.add(owner, [(*key, variant) for key in KEYS])
         run()
