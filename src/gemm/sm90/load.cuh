@@ -37,10 +37,9 @@ __device__ __forceinline__ void prepare(const Args& args, Control& control, int 
   }
   if (args.plan.cluster() > 1) __cluster_barrier_arrive_relaxed();
   __syncthreads();
-  // Only those who will reach into other blocks need wait for them.
-  if (args.plan.sharers > 1 || (args.plan.splits > 1 && warp >= kLoadWarps)) {
-    __cluster_barrier_wait();
-  }
+  // When k is split, only math warps reach into other blocks. But racecheck holds them here until
+  // every other warp has waited too or exited, and only the first exits without their help.
+  if (args.plan.sharers > 1 || (args.plan.splits > 1 && warp > 0)) __cluster_barrier_wait();
 }
 
 // `policy` is a cache policy, or nothing.
