@@ -5,24 +5,27 @@ loads can be saved and loads again as the same.
 """
 
 import copy
+import inspect
 import json
 import random
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import atheris
-import torch  # noqa: F401 (Loaded here, so that it is not instrumented.)
 
-with atheris.instrument_imports(include=["octavo._tuning", "octavo._tuning_file"]):
-    import octavo
-    from tuning.machine import VERSION_1, entries, pose
+import octavo
+from octavo import _tuning, _tuning_file
+from tuning.machine import VERSION_1, entries, pose
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 64.0, 0.5, 2**30, 2**31, 2**64, 1e308, float("nan")]
 ODD_VALUES += ["", "\ud800", "default", [], {}, [[]], [{}]]
+
+tally = Counter()
 
 
 def places(value):
@@ -36,6 +39,8 @@ def places(value):
 def mutate(data, max_size, seed):
     """Half of the changes keep the text valid JSON, which changes of bytes seldom do."""
     draw = random.Random(seed)
+    if draw.random() < 0.25:  # libFuzzer piles changes up, and few files load after several.
+        data = VERSION_1.read_bytes()
     try:
         top = json.loads(data)
         found = list(places(top))
@@ -57,7 +62,8 @@ def try_bytes(data):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tuning.json")
         path.write_bytes(data)
-        try_file(path)
+        tally.update(tried=1, loaded=try_file(path))
+    assert tally["tried"] != 2000 or tally["loaded"] >= 10, f"too few files load: {tally}"
 
 
 def try_file(path):
@@ -73,9 +79,19 @@ def try_file(path):
         octavo.save_tuning(path)
         octavo.clear_tuning()
         assert octavo.load_tuning(path) and entries() == loaded
+    return is_loaded
+
+
+def instrument(module):
+    """Function by function: Atheris's import hook misses the modules of an editable install."""
+    for _, function in inspect.getmembers(module, inspect.isfunction):
+        if function.__code__.co_filename == module.__file__:
+            atheris.instrument_func(function)
 
 
 def main():
+    instrument(_tuning)
+    instrument(_tuning_file)
     pose(setattr)
     warnings.simplefilter("ignore", RuntimeWarning)
     flags = [sys.argv[0], f"-seed_inputs={VERSION_1}", "-verbosity=0", "-print_final_stats=1"]
